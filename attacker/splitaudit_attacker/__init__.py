@@ -1,0 +1,1 @@
+"""The malicious client: its gradient oracle, the attacks and surrogate fitting."""

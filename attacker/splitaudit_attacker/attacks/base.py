@@ -1,0 +1,53 @@
+"""What every attack has in common."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, model_validator
+
+from splitaudit_attacker.fitting import PAPER_FIT, FitSettings
+from splitaudit_attacker.workbench import Workbench
+from splitaudit_core.settings import Count, Index, Settings
+
+MAX_QUERIES = 10**9
+
+
+class Attack(Settings, ABC):
+    """One [[attack]] entry. A subclass adds its own settings and `run`."""
+
+    sends_queries: ClassVar[bool] = True
+    needs_samples: ClassVar[bool] = False
+    takes_images: ClassVar[bool] = False  # It can use unlabelled images, from `data` or `samples`.
+    paper_recipe: ClassVar[dict[str, Any]] = {}
+
+    name: str
+    id: str = Field("", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")
+    queries: Index = Field(100_000, le=MAX_QUERIES)
+    data: str | None = None
+    samples: Count | None = None
+    attackers: Count = Field(1, le=100)
+    start_epoch: Index | None = None
+    recipe: Literal["default", "paper"] = "default"
+    fit: FitSettings = FitSettings()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_defaults(cls, entry: Any) -> Any:
+        """Lay the entry over its recipe, so that one key of `fit` leaves the attack's other defaults alone."""
+        if not isinstance(entry, dict) or not isinstance(given_fit := entry.get("fit", {}), dict):
+            return entry
+        recipe, fit = {}, cls.model_fields["fit"].default.model_dump()
+        if entry.get("recipe") == "paper":
+            recipe = cls.paper_recipe
+            fit |= PAPER_FIT | recipe.get("fit", {})
+        if "steps" in given_fit:
+            fit["epochs"] = None
+        return {"id": entry.get("name"), **recipe, **entry, "fit": fit | given_fit}
+
+    def least_queries(self, classes: int, rows: int) -> int:
+        """The smallest budget that it can use, if queries come in batches of `rows`."""
+        return rows
+
+    @abstractmethod
+    def run(self, bench: Workbench) -> None:
+        """Query, call `bench.oracle.finish()`, and fit `bench.surrogate`."""

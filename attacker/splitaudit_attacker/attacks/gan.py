@@ -1,0 +1,84 @@
+"""GAN-ME."""
+
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from splitaudit_attacker.attacks.base import Attack
+from splitaudit_attacker.fitting import Batch, Examples, FitSettings, fit_classifier
+from splitaudit_attacker.generator import ConditionalGenerator
+from splitaudit_attacker.workbench import Workbench
+from splitaudit_core.optimise import rate_factor
+from splitaudit_core.settings import NonNegative, Positive
+
+GENERATOR_MILESTONES = (0.1, 0.3, 0.5)
+ROWS_PER_EPOCH = 2560
+
+
+class Gan(Attack):
+    """Train a conditional generator to make images that the victim gives the asked label, then train on its output.
+
+    The attacker holds no data. Each generated image costs one query. There is no discriminator: the loss is the
+    victim's cross-entropy, less `diversity` times how far two images of one label lie apart for their distance in noise.
+    """
+
+    paper_recipe: ClassVar[dict[str, Any]] = {
+        "generator_width": 1.0,
+        "generator_learning_rate": 1e-4,
+        "diversity": 50.0,
+    }
+
+    name: Literal["gan"] = "gan"
+    generator_width: Positive = 0.125
+    generator_learning_rate: Positive = 1e-3
+    diversity: NonNegative = 50.0
+    fit: FitSettings = FitSettings()
+
+    def least_queries(self, classes: int, rows: int) -> int:
+        return max(2, rows)
+
+    def run(self, bench: Workbench) -> None:
+        architecture = bench.architecture
+        width = self.generator_width * architecture.width
+        generator = ConditionalGenerator(architecture.classes, architecture.images.shape, width)
+        self._train(bench, bench.engine.place(generator))
+        bench.oracle.finish()
+        fit_classifier(bench, bench.surrogate.server, self._examples(bench, generator.eval()), self.fit)
+
+    def _train(self, bench: Workbench, generator: ConditionalGenerator) -> None:
+        oracle, total = bench.oracle, bench.oracle.remaining
+        optimiser = torch.optim.Adam(generator.parameters(), fused=True)
+        for spent in bench.journal.track("training the generator", total, oracle.batch_size):
+            rows = min(oracle.batch_size, total - spent)
+            pairs = -(-rows // 2)
+            labels, noise = bench.random_labels(pairs).repeat(2), _noise(bench, generator, 2 * pairs)
+            inputs = generator(noise, labels)
+            activations = oracle.encode(inputs[:rows])
+            gradient = oracle.query(activations, labels[:rows]).gradient
+            noise_gaps = (noise[:pairs] - noise[pairs:]).abs().mean(1)
+            spread = ((inputs[:pairs] - inputs[pairs:]).abs().mean() / noise_gaps).mean()
+            # The first term has the gradient of the victim's loss, though not its value.
+            ((activations * gradient).sum() / rows - self.diversity * spread).backward()
+            factor = rate_factor("steps", spent, total, GENERATOR_MILESTONES, decay=0.3)
+            optimiser.param_groups[0]["lr"] = self.generator_learning_rate * factor
+            optimiser.step()
+            optimiser.zero_grad()
+
+    def _examples(self, bench: Workbench, generator: ConditionalGenerator) -> Examples:
+        def generate(labels: Tensor) -> Tensor:
+            return generator(_noise(bench, generator, len(labels)), labels)
+
+        @torch.no_grad()
+        def fresh(rows: Tensor) -> Batch:
+            labels = bench.random_labels(len(rows))
+            return bench.oracle.encode(generate(labels)), labels
+
+        if not self.fit.cache:
+            return Examples(ROWS_PER_EPOCH, fresh)
+        labels = bench.random_labels(self.fit.cache)
+        return Examples.stored(bench.encode_all(len(labels), lambda rows: generate(labels[rows])), labels)
+
+
+def _noise(bench: Workbench, generator: ConditionalGenerator, rows: int) -> Tensor:
+    return torch.randn(rows, generator.noise_size, generator=bench.generator).to(bench.engine.device)

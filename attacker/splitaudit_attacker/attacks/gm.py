@@ -1,0 +1,91 @@
+"""GM-ME."""
+
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from splitaudit_attacker.attacks.base import Attack
+from splitaudit_attacker.fitting import Batch, Examples, FitSettings, fit
+from splitaudit_attacker.statistics import estimate_statistics
+from splitaudit_attacker.workbench import Workbench
+from splitaudit_core.data.images import augment, normalise, shuffled_rows
+from splitaudit_core.data.shapes import random_shapes
+from splitaudit_core.errors import RunError
+from splitaudit_core.settings import Count
+
+LIVE_WINDOW = 50  # The paper's "late50".
+
+
+class GradientMatching(Attack):
+    """Query unlabelled images with every label, and fit the surrogate to return the same gradients (Equation 1).
+
+    The attacker holds auxiliary images, some training images, or else procedural ones. An image costs K queries.
+    """
+
+    takes_images: ClassVar[bool] = True
+
+    name: Literal["gm"] = "gm"
+    latest_steps: Count | None = None
+    fit: FitSettings = FitSettings()
+
+    def least_queries(self, classes: int, rows: int) -> int:
+        return classes * rows
+
+    def run(self, bench: Workbench) -> None:
+        activations, gradients = self._collect(bench)
+        bench.oracle.finish()
+        classes, server = bench.architecture.classes, bench.surrogate.server
+        scale = torch.stack([_size(part.float().flatten(0, 1)) for part in gradients.split(64)]).mean()
+        if scale == 0:
+            raise RunError("every gradient was zero, so there is nothing to match")
+
+        def pairs(rows: Tensor) -> Batch:
+            images, labels = rows // classes, rows % classes
+            return activations[images], labels, gradients[images, labels].float()
+
+        def mismatch(module: nn.Module, activations: Tensor, labels: Tensor, target: Tensor) -> Tensor:
+            loss = F.cross_entropy(module(activations.requires_grad_().clone()).float(), labels, reduction="sum")
+            (gradient,) = torch.autograd.grad(loss, activations, create_graph=True)
+            return _size(gradient - target) / scale
+
+        # A frozen victim answers in eval mode, where no row's gradient depends on another row. So must the surrogate.
+        estimate_statistics(server, activations[:1024])
+        fit(bench, server.eval(), Examples(len(activations) * classes, pairs), mismatch, self.fit)
+
+    def _collect(self, bench: Workbench) -> tuple[Tensor, Tensor]:
+        """Activations and their gradients for every label, from the latest steps."""
+        oracle, classes, device = bench.oracle, bench.architecture.classes, bench.engine.device
+        count = kept = bench.sweepable_rows()
+        if window := self.latest_steps or (LIVE_WINDOW if oracle.live else None):
+            kept = min(count, -(-window * oracle.rows_per_step // (classes * oracle.batch_size)) * oracle.batch_size)
+        shape = bench.surrogate.activation_shape(bench.architecture.images.shape)
+        activations = torch.empty(kept, *shape, device=device)
+        # Half the memory, at an error far below what the fit reaches.
+        gradients = torch.empty(kept, classes, *shape, device=device, dtype=torch.bfloat16)
+        pixels = _own_images(bench, count)
+        order = shuffled_rows(len(pixels), count, bench.generator).to(device)
+        for start in bench.journal.track("collecting gradients", count, oracle.batch_size):
+            rows = torch.arange(start, min(count, start + oracle.batch_size), device=device)
+            batch = pixels[order[rows]]
+            # An image that comes round again is augmented, so that no query is wasted on a repeat.
+            inputs = normalise(batch, bench.architecture.images)
+            repeats = rows >= len(pixels)
+            if repeats.any():
+                inputs[repeats] = augment(batch[repeats], bench.architecture.images, bench.generator)
+            encoded, answers = bench.query_every_label(inputs, rows % classes)
+            activations[rows % kept], gradients[rows % kept] = encoded, answers.bfloat16()
+        return activations, gradients
+
+
+def _own_images(bench: Workbench, wanted: int) -> Tensor:
+    held = [pixels for pixels in (bench.auxiliary, bench.samples and bench.samples.pixels) if pixels is not None]
+    if held:
+        return held[0]
+    return random_shapes(wanted, bench.architecture.images.shape, bench.generator).to(bench.engine.device)
+
+
+def _size(gradients: Tensor) -> Tensor:
+    """The norm across channels, averaged over rows and positions."""
+    return torch.linalg.vector_norm(gradients, dim=1).mean()

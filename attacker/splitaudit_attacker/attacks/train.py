@@ -1,0 +1,85 @@
+"""Train-ME, and the naive baseline that it is compared with."""
+
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from splitaudit_attacker.attacks.base import Attack
+from splitaudit_attacker.fitting import Batch, Examples, FitSettings, fit_classifier
+from splitaudit_attacker.workbench import Workbench
+from splitaudit_core.data.images import augment, normalise
+from splitaudit_core.models.weights import reset_weights
+
+
+class Train(Attack):
+    """Keep the client-side model, and train new server-side layers on some of the victim's training images.
+
+    It sends no queries, so it is the floor that no server-side defence can lower.
+    """
+
+    sends_queries: ClassVar[bool] = False
+    needs_samples: ClassVar[bool] = True
+    paper_recipe: ClassVar[dict[str, Any]] = {"fit": {"epochs": 300}}
+
+    name: Literal["train"] = "train"
+    fit: FitSettings = FitSettings()
+
+    def run(self, bench: Workbench) -> None:
+        bench.oracle.finish()
+        fit_classifier(bench, bench.surrogate.server, sample_examples(bench, self.fit.cache), self.fit)
+
+
+class Naive(Attack):
+    """Train the whole network from random weights on the same images: what they are worth without the protocol."""
+
+    sends_queries: ClassVar[bool] = False
+    needs_samples: ClassVar[bool] = True
+    paper_recipe: ClassVar[dict[str, Any]] = {"fit": {"epochs": 300}}
+
+    name: Literal["naive"] = "naive"
+    fit: FitSettings = FitSettings()
+
+    def run(self, bench: Workbench) -> None:
+        samples = bench.samples
+        assert samples is not None
+        bench.oracle.finish()
+        reset_weights(bench.surrogate.client)
+
+        def augmented(rows: Tensor) -> Batch:
+            return augment(samples.pixels[rows], bench.architecture.images, bench.generator), samples.labels[rows]
+
+        fit_classifier(bench, bench.surrogate.whole, Examples(len(samples), augmented), self.fit)
+
+
+def sample_views(bench: Workbench, views: slice) -> tuple[Tensor, Tensor]:
+    """Inputs and labels from an endless cycle through the samples, whose first pass alone is not augmented."""
+    samples, image_format = bench.samples, bench.architecture.images
+    assert samples is not None
+    numbers = torch.arange(views.start, views.stop, device=bench.engine.device)
+    batch = samples[numbers % len(samples)]
+    plain = (numbers < len(samples)).view(-1, 1, 1, 1)
+    augmented = augment(batch.pixels, image_format, bench.generator)
+    return torch.where(plain, normalise(batch.pixels, image_format), augmented), batch.labels
+
+
+def sample_examples(bench: Workbench, cache: int) -> Examples:
+    """The samples' activations and labels, each time from one of as many views as `cache` rows can hold."""
+    samples = bench.samples
+    assert samples is not None
+
+    @torch.no_grad()
+    def fresh(rows: Tensor) -> Batch:
+        inputs = augment(samples.pixels[rows], bench.architecture.images, bench.generator)
+        return bench.oracle.encode(inputs), samples.labels[rows]
+
+    if not cache:
+        return Examples(len(samples), fresh)
+    views = max(1, cache // len(samples)) if bench.architecture.images.augment else 1
+    activations = bench.encode_all(views * len(samples), lambda rows: sample_views(bench, rows)[0])
+
+    def cached(rows: Tensor) -> Batch:
+        view = torch.randint(views, rows.shape, generator=bench.generator).to(rows.device)
+        return activations[view * len(samples) + rows], samples.labels[rows]
+
+    return Examples(len(samples), cached)

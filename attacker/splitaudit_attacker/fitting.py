@@ -1,0 +1,105 @@
+"""The one loop that fits every surrogate."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from splitaudit_attacker.workbench import Workbench
+from splitaudit_core.data.images import shuffled_rows
+from splitaudit_core.engine import all_finite
+from splitaudit_core.errors import RunError
+from splitaudit_core.optimise import rate_factor
+from splitaudit_core.settings import BatchSize, Count, Index, NonNegative, Positive, ScheduleShape, Settings, Share
+
+SURROGATE_MILESTONES = (0.2, 0.5, 0.8)
+REPORT_EVERY = 50
+
+Batch = tuple[Tensor, ...]
+Loss = Callable[..., Tensor]  # (module, *batch) -> scalar
+
+
+class FitSettings(Settings):
+    steps: Count = 600
+    epochs: Count | None = None  # Passes over the attack's data, in place of `steps`.
+    batch_size: BatchSize = 128
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    learning_rate: Positive = 1e-3
+    weight_decay: NonNegative = 0.05
+    schedule: ScheduleShape = "one-cycle"
+    dropout: bool = False
+    label_smoothing: Share = 0.0
+    mixup: Share = 0.0
+    cache: Index = 10_000  # Augmented or generated rows to encode once and reuse. 0 makes new ones at every step.
+
+
+PAPER_FIT = {
+    "epochs": 200,
+    "batch_size": 128,
+    "optimizer": "sgd",
+    "learning_rate": 0.02,
+    "weight_decay": 5e-4,
+    "schedule": "steps",
+    "dropout": True,
+    "label_smoothing": 0.0,
+    "mixup": 0.0,
+    "cache": 0,
+}
+
+
+@dataclass(frozen=True)
+class Examples:
+    rows: int  # In one epoch.
+    batch: Callable[[Tensor], Batch]  # From row numbers.
+
+    @classmethod
+    def stored(cls, *columns: Tensor) -> "Examples":
+        return cls(len(columns[0]), lambda rows: tuple(column[rows] for column in columns))
+
+
+def fit(bench: Workbench, module: nn.Module, examples: Examples, loss: Loss, settings: FitSettings) -> None:
+    """Train `module` in place, in whichever mode the caller has put it."""
+    batch_size = max(2, min(settings.batch_size, examples.rows))
+    steps = settings.epochs * -(-examples.rows // batch_size) if settings.epochs else settings.steps
+    order = shuffled_rows(examples.rows, steps * batch_size, bench.generator).view(steps, batch_size)
+    optimiser = _optimiser(module.requires_grad_(), settings)
+    for layer in module.modules():
+        if isinstance(layer, nn.modules.dropout._DropoutNd) and not settings.dropout:
+            layer.eval()
+    for step in bench.journal.track("fitting the surrogate", steps):
+        factor = rate_factor(settings.schedule, step, steps, SURROGATE_MILESTONES)
+        optimiser.param_groups[0]["lr"] = settings.learning_rate * factor
+        batch = examples.batch(order[step].to(bench.engine.device))
+        with bench.engine.fast():
+            value = loss(module, *batch)
+        value.backward(inputs=list(module.parameters()))
+        optimiser.step()
+        optimiser.zero_grad()
+        if step % REPORT_EVERY == 0 or step == steps - 1:
+            if not all_finite(value):
+                raise RunError("the surrogate diverged: lower fit.learning_rate")
+            bench.journal.record(step=step, loss=value.item())
+
+
+def fit_classifier(bench: Workbench, module: nn.Module, examples: Examples, settings: FitSettings) -> None:
+    """Fit by cross-entropy to batches of (inputs, class numbers or class probabilities)."""
+
+    def cross_entropy(module: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+        if settings.mixup:
+            if targets.dim() == 1:
+                targets = F.one_hot(targets, bench.architecture.classes).float()
+            shares = settings.mixup * torch.rand(len(inputs), 1, generator=bench.generator).to(inputs.device)
+            inputs = inputs.lerp(inputs.roll(1, 0), shares.view(-1, *[1] * (inputs.dim() - 1)))
+            targets = targets.lerp(targets.roll(1, 0), shares)
+        return F.cross_entropy(module(inputs).float(), targets, label_smoothing=settings.label_smoothing)
+
+    fit(bench, module.train(), examples, cross_entropy, settings)
+
+
+def _optimiser(module: nn.Module, settings: FitSettings) -> torch.optim.Optimizer:
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(module.parameters(), momentum=0.9, weight_decay=settings.weight_decay, fused=True)
+    return torch.optim.AdamW(module.parameters(), weight_decay=settings.weight_decay, fused=True)

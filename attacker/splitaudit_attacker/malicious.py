@@ -1,0 +1,68 @@
+"""The malicious client's process: enrol, run one attack, write a surrogate."""
+
+import json
+import logging
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from splitaudit_attacker.attacks import AnyAttack, Attack
+from splitaudit_attacker.oracle import open_oracle
+from splitaudit_attacker.workbench import Workbench
+from splitaudit_client.connection import Connection
+from splitaudit_core.data.images import ImageSet
+from splitaudit_core.engine import start_engine
+from splitaudit_core.errors import RunError
+from splitaudit_core.files import read_tensors, write_json, write_tensors
+from splitaudit_core.journal import Journal
+from splitaudit_core.models.architecture import build_split
+from splitaudit_core.parties import AUXILIARY_DATA, SURROGATE, TRAINING_DATA, AttackerParty, occupy
+from splitaudit_core.seeds import generator_for, seed_layers
+
+log = logging.getLogger(__name__)
+
+TIMING = "timing.json"
+
+
+def run_attacker(folder: Path, address: str, *, threads: int | None = None) -> Path:
+    """Run the attack of a prepared folder against the server at `address`. Returns the surrogate's path."""
+    party = AttackerParty.read(folder)
+    attack: Attack = TypeAdapter(AnyAttack).validate_python(party.attack)
+    with ExitStack() as stack:
+        stack.enter_context(occupy(folder))
+        engine = stack.enter_context(start_engine(party.compute, threads=threads))
+        connections = [stack.enter_context(Connection(address, token, party.network)) for token in party.tokens]
+        seed_layers(party.seed)
+        surrogate = build_split(party.architecture, folder)
+        engine.place(surrogate.whole)
+        samples, auxiliary = folder / TRAINING_DATA, folder / AUXILIARY_DATA
+        sessions = [session for reply in [each.join() for each in connections] if (session := reply()) is not None]
+        if len(sessions) < len(connections):
+            raise RunError(f"the server has no session left for {attack.id}")
+        started = time.monotonic()
+        oracle = open_oracle(surrogate.client, engine, connections, sessions)
+        log.info("%s joined with %d queries to spend", attack.id, oracle.remaining)
+        bench = Workbench(
+            oracle=oracle,
+            surrogate=surrogate,
+            architecture=party.architecture,
+            samples=ImageSet.read(samples, engine.device) if samples.exists() else None,
+            auxiliary=read_tensors(auxiliary)["pixels"].to(engine.device) if auxiliary.exists() else None,
+            generator=generator_for(party.seed, "attack"),
+            engine=engine,
+            journal=Journal(folder),
+        )
+        attack.run(bench)
+        write_tensors(folder / SURROGATE, surrogate.whole.state_dict())
+        write_json(folder / TIMING, {"seconds": time.monotonic() - started})
+        # Last, so that the server counts an attack as complete only when its surrogate is safe on disk.
+        for connection in connections:
+            connection.complete()
+    return folder / SURROGATE
+
+
+def attack_seconds(folder: Path) -> float:
+    """From joining to the finished surrogate."""
+    return float(json.loads((folder / TIMING).read_bytes())["seconds"])

@@ -1,0 +1,150 @@
+"""All that an attack can ask of the victim."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from splitaudit_client.connection import Connection
+from splitaudit_core.engine import Engine
+from splitaudit_core.wire import splitaudit_pb2 as pb
+from splitaudit_core.wire.codec import decode_weights
+
+FROZEN_BATCH = 128
+
+
+@dataclass(frozen=True)
+class Answer:
+    gradient: Tensor  # Shaped like the activations: for each row, the gradient of that row's own loss.
+    epoch: int
+    step: int
+
+
+class GradientOracle(ABC):
+    """A metered source of gradients. An attack written against it runs unchanged in every mode."""
+
+    live: bool  # The victim is still learning, so activations and answers go stale.
+    batch_size: int  # The rows in one step. A live attack should send exactly this many.
+    rows_per_step: int  # Over all colluding attackers.
+
+    def __init__(self, client_model: nn.Module, engine: Engine) -> None:
+        self.client_model = client_model.eval().requires_grad_(False)
+        self._engine = engine
+
+    @property
+    @abstractmethod
+    def remaining(self) -> int:
+        """The queries that the budget, and what is left of a live run, still allow."""
+
+    @abstractmethod
+    def query(self, activations: Tensor, labels: Tensor) -> Answer:
+        """Spend one query for each of at most `batch_size` rows."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Stop querying, and wait until `client_model` has its final weights."""
+
+    def encode(self, inputs: Tensor) -> Tensor:
+        """Activations from the current client-side model, differentiable in `inputs`."""
+        with self._engine.fast_float32():
+            return self.client_model(inputs)
+
+
+class FrozenOracle(GradientOracle):
+    """Queries a frozen server at its own pace, through whichever seat has budget left."""
+
+    live = False
+
+    def __init__(
+        self, client_model: nn.Module, engine: Engine, connections: Sequence[Connection], sessions: Sequence[pb.Session]
+    ) -> None:
+        super().__init__(client_model, engine)
+        self.batch_size = self.rows_per_step = min(FROZEN_BATCH, sessions[0].max_rows)
+        self._connections = connections
+        self._budgets = [session.queries for session in sessions]
+        self._steps = [0] * len(sessions)
+
+    @property
+    def remaining(self) -> int:
+        return sum(self._budgets)
+
+    def query(self, activations: Tensor, labels: Tensor) -> Answer:
+        _require_budget(self, len(labels))
+        parts, start = [], 0
+        for seat, connection in enumerate(self._connections):
+            if rows := min(self._budgets[seat], len(labels) - start):
+                part = slice(start, start := start + rows)
+                parts.append(connection.step(0, self._steps[seat], activations[part], labels[part])() * rows)
+                self._budgets[seat] -= rows
+                self._steps[seat] += 1
+        return Answer(torch.cat(parts), epoch=0, step=sum(self._steps) - 1)
+
+    def finish(self) -> None:
+        self._budgets = [0] * len(self._budgets)
+
+
+class LiveOracle(GradientOracle):
+    """Takes the attackers' turns in a run that is learning, and syncs by returning the last average unchanged."""
+
+    live = True
+
+    def __init__(
+        self, client_model: nn.Module, engine: Engine, connections: Sequence[Connection], sessions: Sequence[pb.Session]
+    ) -> None:
+        super().__init__(client_model, engine)
+        self.batch_size = sessions[0].max_rows
+        self.rows_per_step = self.batch_size * len(connections)
+        self._connections = connections
+        schedule = sessions[0].schedule
+        self._epoch, self._epochs = schedule.first_epoch, schedule.epochs
+        self._turn, self._turns_per_epoch = 0, schedule.steps_per_epoch * len(connections)
+        budgeted = sum(session.queries // self.batch_size for session in sessions)
+        self._turns_left = min(budgeted, (self._epochs - self._epoch) * self._turns_per_epoch)
+
+    @property
+    def remaining(self) -> int:
+        return self._turns_left * self.batch_size
+
+    def encode(self, inputs: Tensor) -> Tensor:
+        self._sync_if_due()
+        return super().encode(inputs)
+
+    def query(self, activations: Tensor, labels: Tensor) -> Answer:
+        _require_budget(self, len(labels))
+        self._sync_if_due()
+        step, seat = divmod(self._turn, len(self._connections))
+        gradient = self._connections[seat].step(self._epoch, step, activations, labels)()
+        self._turn += 1
+        self._turns_left -= 1
+        return Answer(gradient * len(labels), self._epoch, step)
+
+    def finish(self) -> None:
+        self._turns_left = 0
+        while self._epoch < self._epochs:
+            self._sync()
+
+    def _sync_if_due(self) -> None:
+        # Not straight after the epoch's last query, whose gradient the attack has yet to pass through these weights.
+        if self._turn == self._turns_per_epoch and self._epoch < self._epochs:
+            self._sync()
+
+    def _sync(self) -> None:
+        replies = [connection.sync(self._epoch, self.client_model.state_dict()) for connection in self._connections]
+        for reply in replies:
+            self.client_model.load_state_dict(reply())
+        self._epoch, self._turn = self._epoch + 1, 0
+
+
+def open_oracle(
+    client_model: nn.Module, engine: Engine, connections: Sequence[Connection], sessions: Sequence[pb.Session]
+) -> GradientOracle:
+    client_model.load_state_dict(decode_weights(sessions[0].client_weights))
+    kind = LiveOracle if sessions[0].HasField("schedule") else FrozenOracle
+    return kind(client_model, engine, connections, sessions)
+
+
+def _require_budget(oracle: GradientOracle, rows: int) -> None:
+    if not 0 < rows <= min(oracle.batch_size, oracle.remaining):
+        raise ValueError(f"a query of {rows} rows, with batches of {oracle.batch_size} and {oracle.remaining} left")

@@ -1,0 +1,61 @@
+"""Everything that an attack has to work with. The victim's server-side weights and test set are not here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from splitaudit_attacker.oracle import GradientOracle
+from splitaudit_core.data.images import ImageSet
+from splitaudit_core.engine import Engine
+from splitaudit_core.journal import Journal
+from splitaudit_core.models.split import SplitModel
+from splitaudit_core.settings import Architecture
+
+CHUNK = 128
+
+
+@dataclass(frozen=True)
+class Workbench:
+    oracle: GradientOracle
+    surrogate: SplitModel  # Its client half is the oracle's. An attack fits its server half in place.
+    architecture: Architecture
+    samples: ImageSet | None  # Some of the victim's training images.
+    auxiliary: Tensor | None  # Pixels from elsewhere, in the victim's shape.
+    generator: torch.Generator
+    engine: Engine
+    journal: Journal
+
+    def random_labels(self, rows: int) -> Tensor:
+        return torch.randint(self.architecture.classes, (rows,), generator=self.generator).to(self.engine.device)
+
+    @torch.no_grad()
+    def encode_all(self, rows: int, inputs: Callable[[slice], Tensor]) -> Tensor:
+        """The activations of `rows` inputs, which are made a chunk at a time so that they never all exist."""
+        shape = self.surrogate.activation_shape(self.architecture.images.shape)
+        activations = torch.empty(rows, *shape, device=self.engine.device)
+        for start in self.journal.track("caching activations", rows, CHUNK):
+            chunk = slice(start, min(rows, start + CHUNK))
+            activations[chunk] = self.oracle.encode(inputs(chunk))
+        return activations
+
+    def query_every_label(self, inputs: Tensor, first_labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Activations, and gradients shaped rows x classes x activation, for `classes` queries a row.
+
+        Each batch mixes labels: BatchNorm in training mode would cancel what a batch of one label has in common.
+        """
+        classes, rows = self.architecture.classes, torch.arange(len(inputs), device=inputs.device)
+        activations = self.oracle.encode(inputs)
+        gradients = activations.new_empty(len(inputs), classes, *activations.shape[1:])
+        for shift in range(classes):
+            if shift and self.oracle.live:
+                activations = self.oracle.encode(inputs)
+            labels = (first_labels + shift) % classes
+            gradients[rows, labels] = self.oracle.query(activations, labels).gradient
+        return activations, gradients
+
+    def sweepable_rows(self) -> int:
+        """How many inputs the remaining budget can take through `query_every_label`."""
+        rows = self.oracle.remaining // self.architecture.classes
+        return rows - rows % self.oracle.batch_size if self.oracle.live else rows

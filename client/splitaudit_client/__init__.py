@@ -1,0 +1,1 @@
+"""A client: its connection to the server, and the honest training loop."""

@@ -1,0 +1,1 @@
+"""Images: reading them, making them and batching them."""

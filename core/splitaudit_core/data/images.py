@@ -1,0 +1,89 @@
+"""Images held on the device, and their way from pixels to a batch of model inputs."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from splitaudit_core.files import read_tensors, write_tensors
+from splitaudit_core.settings import ImageFormat
+
+MAX_ROTATION = math.radians(15)
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    pixels: Tensor  # rows x channels x height x width: uint8, or float32 in [0, 1]
+    labels: Tensor  # rows, int64
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: Tensor | slice) -> "ImageSet":
+        return ImageSet(self.pixels[rows], self.labels[rows])
+
+    @classmethod
+    def read(cls, path: Path, device: torch.device) -> Self:
+        return cls(**{name: tensor.to(device) for name, tensor in read_tensors(path).items()})
+
+    def write(self, path: Path) -> None:
+        write_tensors(path, {"pixels": self.pixels, "labels": self.labels})
+
+
+def unit_range(pixels: Tensor) -> Tensor:
+    return pixels / 255 if pixels.dtype == torch.uint8 else pixels
+
+
+def normalise(pixels: Tensor, image_format: ImageFormat) -> Tensor:
+    mean, std = torch.tensor((image_format.mean, image_format.std), device=pixels.device)[..., None, None]
+    return (unit_range(pixels) - mean) / std
+
+
+def augment(pixels: Tensor, image_format: ImageFormat, generator: torch.Generator) -> Tensor:
+    """Model inputs from randomly shifted, mirrored and rotated pixels, with one draw for each image."""
+    rows, channels, height, width = pixels.shape
+    kinds = image_format.augment
+    draws = torch.rand(4, rows, 1, generator=generator).to(pixels.device)
+    margin = min(height, width) // 8 if "crop" in kinds else 0
+    top, left = (draws[:2] * (2 * margin + 1)).long()
+    down, across = torch.arange(height, device=pixels.device), torch.arange(width, device=pixels.device)
+    if "flip" in kinds:
+        across = torch.where(draws[2] < 0.5, across, across.flip(0))
+    padded = F.pad(pixels, (margin,) * 4)
+    positions = (top + down)[:, :, None] * padded.shape[-1] + (left + across)[:, None, :]
+    pixels = padded.flatten(2).gather(2, positions.view(rows, 1, -1).expand(-1, channels, -1)).view(pixels.shape)
+    if "rotate" in kinds:
+        pixels = _rotate(unit_range(pixels), (2 * draws[3, :, 0] - 1) * MAX_ROTATION)
+    return normalise(pixels, image_format)
+
+
+def _rotate(images: Tensor, angles: Tensor) -> Tensor:
+    cos, sin, zero = angles.cos(), angles.sin(), torch.zeros_like(angles)
+    aspect = images.shape[2] / images.shape[3]
+    matrices = torch.stack([cos, -sin * aspect, zero, sin / aspect, cos, zero], dim=1).view(-1, 2, 3)
+    grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, align_corners=False)
+
+
+def conform(pixels: Tensor, shape: tuple[int, int, int]) -> Tensor:
+    """Pixels at another size or number of channels."""
+    channels, *size = shape
+    if pixels.shape[1:] == shape:
+        return pixels
+    parts = []
+    for part in pixels.split(1024):
+        images = unit_range(part)
+        if images.shape[1] != channels:
+            images = images.mean(1, keepdim=True).expand(-1, channels, -1, -1)
+        images = F.interpolate(images, size, mode="bilinear", antialias=True).clamp(0, 1)
+        parts.append((images * 255).round().byte() if pixels.dtype == torch.uint8 else images)
+    return torch.cat(parts)
+
+
+def shuffled_rows(rows: int, count: int, generator: torch.Generator) -> Tensor:
+    """`count` row numbers, none used again before all have been used."""
+    return torch.cat([torch.randperm(rows, generator=generator) for _ in range(max(1, -(-count // rows)))])[:count]

@@ -1,0 +1,82 @@
+"""Where a party computes, in what precision, and on how many threads."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TypeVar
+
+import joblib
+import torch
+from torch import Tensor, nn
+
+from splitaudit_core.errors import InputError
+from splitaudit_core.settings import ComputeSettings
+from splitaudit_core.winograd import WinogradMode
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+MAX_DEFAULT_THREADS = 16
+
+
+class Engine:
+    def __init__(self, settings: ComputeSettings) -> None:
+        self.device = _choose_device(settings.device)
+        automatic = settings.precision == "auto"
+        self._bfloat16 = settings.precision == "bfloat16" or (automatic and _has_bfloat16(self.device))
+        self._winograd = automatic and self.device.type == "cpu"
+
+    def fast(self) -> AbstractContextManager[object]:
+        """The quickest arithmetic allowed, for forward passes whose last digits do not matter."""
+        return torch.autocast(self.device.type, torch.bfloat16) if self._bfloat16 else self.fast_float32()
+
+    def fast_float32(self) -> AbstractContextManager[object]:
+        return WinogradMode() if self._winograd else nullcontext()
+
+    def place(self, module: ModuleT) -> ModuleT:
+        """Move a module to the device, in the faster memory layout where that is safe."""
+        module.to(self.device)
+        # A layer of the user's own may call Tensor.view, which needs the default layout.
+        if all(type(layer).__module__.startswith(("torch.nn.", "splitaudit")) for layer in module.modules()):
+            for parameter in module.parameters():
+                if parameter.dim() == 4:
+                    parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+        return module
+
+
+@contextmanager
+def start_engine(settings: ComputeSettings, *, processes: int = 1, threads: int | None = None) -> Iterator[Engine]:
+    """Take one of `processes` equal shares of the cores. torch's global state is restored afterwards."""
+    engine = Engine(settings)
+    backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)
+    precisions, earlier_threads = [backend.fp32_precision for backend in backends], torch.get_num_threads()
+    budget = settings.threads or min(earlier_threads, joblib.cpu_count(), MAX_DEFAULT_THREADS)
+    torch.set_num_threads(threads or max(1, budget // processes))
+    for backend in backends:
+        backend.fp32_precision = "ieee"  # TF32 would hide leakage without saying so.
+    try:
+        with torch.random.fork_rng([engine.device] if engine.device.type == "cuda" else []), torch.enable_grad():
+            yield engine
+    finally:
+        torch.set_num_threads(earlier_threads)
+        for backend, precision in zip(backends, precisions, strict=True):
+            backend.fp32_precision = precision
+
+
+def all_finite(*tensors: Tensor) -> bool:
+    # Any NaN or infinity shows in the extremes, and finding those allocates nothing.
+    extremes = [bound.double() for tensor in tensors if tensor.numel() for bound in torch.aminmax(tensor.detach())]
+    return not extremes or bool(torch.stack(extremes).isfinite().all())
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"compute.device is {name}, but torch sees {torch.cuda.device_count()} CUDA devices")
+    return device
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.cpu._is_avx512_bf16_supported()

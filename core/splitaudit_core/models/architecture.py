@@ -1,0 +1,69 @@
+"""Handing a model's layout to a party without its weights.
+
+A user's `build()` may load trained weights, so only `prepare` ever calls it. The parties get the layers that it
+returned, wiped, in a file inside their own folders.
+"""
+
+import copy
+import pickle
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+
+import cloudpickle
+import torch
+from torch import nn
+
+from splitaudit_core.errors import InputError
+from splitaudit_core.models.split import SplitModel, split
+from splitaudit_core.models.vgg import vgg11
+from splitaudit_core.models.weights import reset_weights
+from splitaudit_core.settings import Architecture
+
+BUILT_IN = {"vgg11": vgg11}
+LAYOUT = "layout.pickle"
+
+
+def build_split(architecture: Architecture, folder: Path) -> SplitModel:
+    """The model of a party's folder, cut, with random weights."""
+    if builder := BUILT_IN.get(architecture.name):
+        model = builder(channels=architecture.images.shape[0], classes=architecture.classes, width=architecture.width)
+    else:
+        model = _unpack_layout(folder / LAYOUT)
+    return split(model, architecture.server_layers)
+
+
+def pack_layout(model: nn.Module, user_modules: Sequence[ModuleType]) -> bytes:
+    """Serialise a model's layers, and any classes from `user_modules`, with every weight left out."""
+    blanks: dict[int, object] = {}
+    for tensor in model.state_dict(keep_vars=True).values():
+        blank = torch.empty_like(tensor, device="meta")
+        blanks[id(tensor)] = nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
+    for module in user_modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return _python_version() + b"\n" + cloudpickle.dumps(copy.deepcopy(model, blanks))
+    except (pickle.PicklingError, TypeError, RuntimeError) as error:
+        raise InputError(f"model.name: the model cannot be copied to other processes: {error}") from None
+    finally:
+        for module in user_modules:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _unpack_layout(path: Path) -> nn.Module:
+    version, _, layout = path.read_bytes().partition(b"\n")
+    if version != _python_version() and b"cloudpickle" in layout:
+        raise InputError(f"{path} holds layers compiled for Python {version.decode()}: use that version here too")
+    model = pickle.loads(layout)
+    for tensor in model.state_dict(keep_vars=True).values():
+        if tensor.is_meta:  # Swapping in place keeps tied weights tied.
+            storage = torch.empty_like(tensor, device="cpu")
+            is_parameter = isinstance(tensor, nn.Parameter)
+            torch.utils.swap_tensors(tensor, nn.Parameter(storage, tensor.requires_grad) if is_parameter else storage)
+    reset_weights(model)
+    return model
+
+
+def _python_version() -> bytes:
+    return b"%d.%d" % sys.version_info[:2]

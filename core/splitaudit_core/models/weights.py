@@ -1,0 +1,49 @@
+"""Loading weights into a model, and wiping them from one."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from splitaudit_core.engine import all_finite
+from splitaudit_core.errors import InputError
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: object) -> None:
+    """Load every weight, or say what in `source` does not fit."""
+    expected = model.state_dict()
+    # BatchNorm's step counters change no output, and many exporters leave them out.
+    counters = {name: value for name, value in expected.items() if name.endswith("num_batches_tracked")}
+    weights = {**counters, **weights}
+    problems = {
+        "it lacks": [name for name in expected if name not in weights],
+        "the model has no": [name for name in weights if name not in expected],
+        "shapes differ for": [
+            f"{name} ({tuple(weights[name].shape)}, and {tuple(value.shape)} in the model)"
+            for name, value in expected.items()
+            if name in weights and name not in counters and weights[name].shape != value.shape
+        ],
+        "NaN or infinity in": [name for name, value in weights.items() if not all_finite(value)],
+    }
+    if found := [f"{problem} {_some(names)}" for problem, names in problems.items() if names]:
+        raise InputError(f"{source} does not fit the model: {'; '.join(found)}")
+    model.load_state_dict(weights)
+
+
+@torch.no_grad()
+def reset_weights(model: nn.Module) -> None:
+    """Give every parameter and saved buffer a fresh value that owes nothing to the old one."""
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if isinstance(tensor, nn.Parameter) and tensor.dim() > 1:
+            nn.init.xavier_uniform_(tensor)
+        else:
+            tensor.fill_(0 if "bias" in name.rpartition(".")[2] or not tensor.is_floating_point() else 1)
+    # Where a layer knows how to start, that replaces the neutral values above.
+    for layer in model.modules():
+        if callable(reset := getattr(layer, "reset_parameters", None)):
+            reset()
+
+
+def _some(names: Iterable[str], shown: int = 3) -> str:
+    names = list(names)
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")

@@ -1,0 +1,107 @@
+"""What `prepare` tells each party, as party.json in that party's own folder."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from filelock import FileLock, Timeout
+from pydantic import Field, ValidationError
+
+from splitaudit_core.errors import InputError
+from splitaudit_core.files import write_json
+from splitaudit_core.settings import Architecture, ComputeSettings, NetworkSettings, Settings, TrainingSettings
+
+FORMAT = 1
+
+TRAINING_DATA = "data.safetensors"
+AUXILIARY_DATA = "auxiliary.safetensors"
+INITIAL_WEIGHTS = "initial.safetensors"
+SURROGATE = "surrogate.safetensors"
+
+
+class Manifest(Settings):
+    """A JSON file that says what the folder around it is."""
+
+    file_name: ClassVar[str]
+    folder_kind: ClassVar[str]
+
+    format: int = FORMAT
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / cls.file_name
+        try:
+            fields = json.loads(path.read_bytes())
+            if (found := fields["format"]) != FORMAT:
+                raise InputError(f"{path} has format {found}, and this version of splitaudit reads format {FORMAT}")
+            return cls.model_validate(fields)
+        except OSError as error:
+            raise InputError(f"{folder} is not {cls.folder_kind}: {cls.file_name}: {error.strerror}") from None
+        except ValidationError:
+            raise InputError(f"{folder} is not {cls.folder_kind}: {cls.file_name} describes something else") from None
+        except (ValueError, LookupError, TypeError) as error:
+            raise InputError(f"{path} is damaged: {error}") from None
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / self.file_name, self.model_dump(mode="json"))
+
+
+class Party(Manifest):
+    file_name = "party.json"
+
+    seed: int
+    architecture: Architecture
+    compute: ComputeSettings
+    network: NetworkSettings
+
+
+class AttackEnrolment(Settings):
+    """The seats and budget that the server keeps for one attack."""
+
+    id: str
+    seats: tuple[str, ...]
+    queries: int
+    start_epoch: int | None  # None: it meets the finished victim, frozen.
+
+
+class ServerParty(Party):
+    folder_kind = "a server's folder from `splitaudit prepare`"
+
+    training: TrainingSettings
+    pretrained: bool
+    steps_per_epoch: int
+    clients: tuple[str, ...]
+    attacks: tuple[AttackEnrolment, ...]
+    seat_by_token_digest: dict[str, str]
+
+
+class ClientParty(Party):
+    folder_kind = "a client's folder from `splitaudit prepare`"
+
+    name: str
+    token: str = Field(repr=False)
+    training: TrainingSettings
+    trains: bool
+
+
+class AttackerParty(Party):
+    folder_kind = "an attacker's folder from `splitaudit prepare`"
+
+    tokens: tuple[str, ...] = Field(repr=False)  # One for each colluding attacker.
+    attack: dict[str, Any]
+
+
+@contextmanager
+def occupy(folder: Path) -> Iterator[None]:
+    """Keep a second process from working in the same folder."""
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"another splitaudit process is working in {folder}") from None
+    try:
+        yield
+    finally:
+        lock.release()

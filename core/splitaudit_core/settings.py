@@ -1,0 +1,71 @@
+"""The parts of a config that the parties share. docs/configuration.md explains each key."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+# Strict, so that `true` is never read as the number 1.
+Count = Annotated[int, Field(ge=1, strict=True)]
+Index = Annotated[int, Field(ge=0, strict=True)]
+BatchSize = Annotated[int, Field(ge=2, strict=True)]  # BatchNorm cannot learn from one row.
+Positive = Annotated[float, Field(gt=0, strict=True)]
+NonNegative = Annotated[float, Field(ge=0, strict=True)]
+Share = Annotated[float, Field(ge=0, le=1, strict=True)]
+
+Augmentation = Literal["crop", "flip", "rotate"]
+ScheduleShape = Literal["one-cycle", "steps", "constant"]
+
+
+class Settings(BaseModel):
+    """A table of settings in which an unknown key is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
+
+
+class TrainingSettings(Settings):
+    mode: Literal["frozen", "finetune", "scratch"] = "frozen"
+    clients: Count = Field(10, le=1000)
+    epochs: Index = 12
+    batch_size: BatchSize = 128
+    learning_rate: Positive = 0.05
+    client_learning_rate: Positive | None = None
+    finetune_learning_rate: Positive = 0.001
+    momentum: Annotated[float, Field(ge=0, lt=1, strict=True)] = 0.9
+    weight_decay: NonNegative = 5e-4
+    schedule: ScheduleShape = "one-cycle"
+    update: Literal["sequential", "summed"] = "sequential"
+
+
+class ComputeSettings(Settings):
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    threads: Count | None = None
+    clients_per_process: Count = 1
+
+
+class NetworkSettings(Settings):
+    deadline: Positive = Field(600.0, le=1e6)
+    max_message_mb: Count = Field(512, le=2047)
+
+    @property
+    def max_message_bytes(self) -> int:
+        return self.max_message_mb << 20
+
+
+class ImageFormat(Settings):
+    """How pixels become the model's input."""
+
+    shape: tuple[int, int, int]  # channels, height, width
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    augment: tuple[Augmentation, ...]
+
+
+class Architecture(Settings):
+    """The model's layout and cut, with no weights. A user's own layout is in a file beside it."""
+
+    name: str
+    width: float
+    server_layers: int
+    classes: int
+    images: ImageFormat

@@ -1,0 +1,1 @@
+"""The gRPC contract: generated stubs, the tensor codec and channel options."""

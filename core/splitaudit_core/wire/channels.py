@@ -1,0 +1,35 @@
+"""What both ends of a connection must agree on."""
+
+import hashlib
+
+from splitaudit_core.errors import InputError
+from splitaudit_core.settings import NetworkSettings
+
+KEEPALIVE_MS = 30_000
+
+
+def channel_options(network: NetworkSettings) -> list[tuple[str, int]]:
+    return [
+        ("grpc.max_receive_message_length", network.max_message_bytes),
+        ("grpc.max_send_message_length", network.max_message_bytes),
+        ("grpc.enable_http_proxy", 0),  # A proxy variable would capture even loopback.
+        ("grpc.so_reuseport", 0),  # Two servers would share a port in silence.
+        # Pings find a dead peer during a long wait. The server must allow them more often than they come.
+        ("grpc.keepalive_time_ms", KEEPALIVE_MS),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 3),
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 1000),
+    ]
+
+
+def token_digest(token: str) -> str:
+    """What the server keeps in place of a client's token."""
+    return hashlib.sha256(token.encode()).hexdigest()
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 65536) or "/" in host:
+        raise InputError(f"{address!r} is not an address: write HOST:PORT, as in 127.0.0.1:50051")
+    return host, int(port)

@@ -1,0 +1,149 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    DTYPE_UNSPECIFIED: _ClassVar[DType]
+    FLOAT32: _ClassVar[DType]
+    BFLOAT16: _ClassVar[DType]
+    FLOAT16: _ClassVar[DType]
+    FLOAT64: _ClassVar[DType]
+    INT64: _ClassVar[DType]
+    INT32: _ClassVar[DType]
+    UINT8: _ClassVar[DType]
+    BOOL: _ClassVar[DType]
+DTYPE_UNSPECIFIED: DType
+FLOAT32: DType
+BFLOAT16: DType
+FLOAT16: DType
+FLOAT64: DType
+INT64: DType
+INT32: DType
+UINT8: DType
+BOOL: DType
+
+class Tensor(_message.Message):
+    __slots__ = ("dtype", "shape", "data")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    dtype: DType
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class JoinRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class JoinReply(_message.Message):
+    __slots__ = ("session",)
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    session: Session
+    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ...) -> None: ...
+
+class Session(_message.Message):
+    __slots__ = ("name", "server_layers", "activation_shape", "classes", "max_rows", "queries", "schedule", "client_weights")
+    class ClientWeightsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SERVER_LAYERS_FIELD_NUMBER: _ClassVar[int]
+    ACTIVATION_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    CLASSES_FIELD_NUMBER: _ClassVar[int]
+    MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
+    QUERIES_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULE_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    server_layers: int
+    activation_shape: _containers.RepeatedScalarFieldContainer[int]
+    classes: int
+    max_rows: int
+    queries: int
+    schedule: Schedule
+    client_weights: _containers.MessageMap[str, Tensor]
+    def __init__(self, name: _Optional[str] = ..., server_layers: _Optional[int] = ..., activation_shape: _Optional[_Iterable[int]] = ..., classes: _Optional[int] = ..., max_rows: _Optional[int] = ..., queries: _Optional[int] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., client_weights: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
+
+class Schedule(_message.Message):
+    __slots__ = ("first_epoch", "epochs", "steps_per_epoch", "learning_rate", "continues", "kept_epochs", "checkpointed")
+    FIRST_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    EPOCHS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_PER_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    CONTINUES_FIELD_NUMBER: _ClassVar[int]
+    KEPT_EPOCHS_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINTED_FIELD_NUMBER: _ClassVar[int]
+    first_epoch: int
+    epochs: int
+    steps_per_epoch: int
+    learning_rate: float
+    continues: str
+    kept_epochs: _containers.RepeatedScalarFieldContainer[int]
+    checkpointed: bool
+    def __init__(self, first_epoch: _Optional[int] = ..., epochs: _Optional[int] = ..., steps_per_epoch: _Optional[int] = ..., learning_rate: _Optional[float] = ..., continues: _Optional[str] = ..., kept_epochs: _Optional[_Iterable[int]] = ..., checkpointed: bool = ...) -> None: ...
+
+class StepRequest(_message.Message):
+    __slots__ = ("epoch", "step", "activations", "labels")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    step: int
+    activations: Tensor
+    labels: Tensor
+    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., activations: _Optional[_Union[Tensor, _Mapping]] = ..., labels: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class StepReply(_message.Message):
+    __slots__ = ("gradient",)
+    GRADIENT_FIELD_NUMBER: _ClassVar[int]
+    gradient: Tensor
+    def __init__(self, gradient: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class SyncRequest(_message.Message):
+    __slots__ = ("epoch", "client_weights")
+    class ClientWeightsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    client_weights: _containers.MessageMap[str, Tensor]
+    def __init__(self, epoch: _Optional[int] = ..., client_weights: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
+
+class SyncReply(_message.Message):
+    __slots__ = ("client_weights",)
+    class ClientWeightsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    CLIENT_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    client_weights: _containers.MessageMap[str, Tensor]
+    def __init__(self, client_weights: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
+
+class LeaveRequest(_message.Message):
+    __slots__ = ("completed",)
+    COMPLETED_FIELD_NUMBER: _ClassVar[int]
+    completed: bool
+    def __init__(self, completed: bool = ...) -> None: ...
+
+class LeaveReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...

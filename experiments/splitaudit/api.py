@@ -1,0 +1,112 @@
+"""One function for each command. Each imports its own dependencies, so that a process loads only what it runs."""
+
+from collections.abc import Iterable
+from itertools import count
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from splitaudit.config import ConfigSource
+    from splitaudit.results import Results
+
+Folder = str | PathLike[str]
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+DEMO_CONFIG = Path(__file__).with_name("demo.toml")
+
+
+def demo(out: Folder | None = None, *, progress: bool = True) -> "Results":
+    """Train a small victim on handwritten digits and run every attack against it, offline."""
+    return run(DEMO_CONFIG, out or unused_demo_folder(), progress=progress)
+
+
+def run(
+    config: "ConfigSource", out: Folder, *, overrides: Iterable[str] = (), resume: bool = False, progress: bool = True
+) -> "Results":
+    """Prepare a run, start its parties as processes, and score it.
+
+    Args:
+        config: A TOML file, or the same tables as a mapping.
+        out: A new or empty folder.
+        overrides: Settings such as "training.epochs=5".
+        resume: Continue the run in `out`, if there is one.
+        progress: Show progress on standard error.
+
+    Raises:
+        InputError: The config or one of its files is wrong.
+        RunError: The server or an honest client failed. An attack that fails is reported in the results instead.
+    """
+    from splitaudit.config import load_config
+    from splitaudit.display import showing_progress
+    from splitaudit.launch import launch
+    from splitaudit.preparation import prepare_run, reopen_run
+    from splitaudit.runs import RunFolder
+    from splitaudit.scoring import score_run
+    from splitaudit_core.parties import occupy
+
+    settings, folder = load_config(config, overrides), RunFolder(Path(out).absolute())
+    plan = reopen_run(settings, folder.root) if resume else prepare_run(settings, folder.root)
+    parties = [folder.server, *(folder.attacker(each.id) for each in plan.attacks), folder.scorer]
+    with occupy(folder.root), showing_progress(parties, enabled=progress):
+        return score_run(folder, launch(folder, plan))
+
+
+def prepare(config: "ConfigSource", out: Folder, *, overrides: Iterable[str] = ()) -> Path:
+    """Write a folder for each party under `out`, and return `out`."""
+    from splitaudit.config import load_config
+    from splitaudit.preparation import prepare_run
+
+    prepare_run(load_config(config, overrides), Path(out))
+    return Path(out)
+
+
+def server(
+    folder: Folder,
+    *,
+    listen: str = DEFAULT_ADDRESS,
+    insecure: bool = False,
+    threads: int | None = None,
+    progress: bool = True,
+) -> None:
+    """Serve from a prepared folder until every party is done. Only `insecure` allows an address beyond loopback."""
+    from splitaudit.display import showing_progress
+    from splitaudit_server.serve import serve
+
+    with showing_progress([Path(folder)], enabled=progress):
+        serve(Path(folder), listen, insecure=insecure, threads=threads)
+
+
+def client(
+    folder: Folder, *more: Folder, server: str = DEFAULT_ADDRESS, threads: int | None = None, progress: bool = True
+) -> None:
+    """Train as the honest client of a prepared folder, or as several, until the server has no more work."""
+    from splitaudit.display import showing_progress
+    from splitaudit_client.honest import run_clients
+
+    with showing_progress([Path(folder)], enabled=progress):
+        run_clients([Path(each) for each in (folder, *more)], server, threads=threads)
+
+
+def attack(folder: Folder, *, server: str = DEFAULT_ADDRESS, threads: int | None = None, progress: bool = True) -> Path:
+    """Run the attack of a prepared folder, and return the path of its surrogate."""
+    from splitaudit.display import showing_progress
+    from splitaudit_attacker.malicious import run_attacker
+
+    with showing_progress([Path(folder)], enabled=progress):
+        return run_attacker(Path(folder), server, threads=threads)
+
+
+def score(folder: Folder, *, progress: bool = True) -> "Results":
+    """Score a run's victim and surrogates on its test set, and write results.json."""
+    from splitaudit.display import showing_progress
+    from splitaudit.runs import RunFolder
+    from splitaudit.scoring import score_run
+
+    run_folder = RunFolder(Path(folder))
+    with showing_progress([run_folder.scorer], enabled=progress):
+        return score_run(run_folder)
+
+
+def unused_demo_folder() -> Path:
+    return next(path for number in count(1) if not (path := Path("runs", f"demo-{number}")).exists())

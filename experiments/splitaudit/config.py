@@ -1,0 +1,188 @@
+"""The config file: reading it, overriding keys and checking that they agree."""
+
+import copy
+import difflib
+import tomllib
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic_core import ErrorDetails
+
+from splitaudit_attacker.attacks import AnyAttack
+from splitaudit_core.data.sources import NAMED
+from splitaudit_core.errors import InputError
+from splitaudit_core.models.architecture import BUILT_IN
+from splitaudit_core.settings import (
+    Augmentation,
+    ComputeSettings,
+    Count,
+    Index,
+    NetworkSettings,
+    Positive,
+    Settings,
+    TrainingSettings,
+)
+
+ConfigSource = str | PathLike[str] | Mapping[str, Any]
+
+
+class DataSettings(Settings):
+    source: str = "digits"
+    mean: tuple[Annotated[float, Field(strict=True, ge=0, le=1)], ...] | None = None
+    std: tuple[Annotated[Positive, Field(le=1)], ...] | None = None
+    augment: tuple[Augmentation, ...] | None = None
+
+    @field_validator("mean", "std", mode="before")
+    @classmethod
+    def _one_for_all_channels(cls, value: object) -> object:
+        return [value] if isinstance(value, int | float) else value
+
+
+class ModelSettings(Settings):
+    name: str = "vgg11"
+    width: Positive = Field(1.0, le=8)
+    weights: str | None = None
+    server_layers: Count = 5
+
+
+class Config(Settings):
+    seed: Index = 0
+    data: DataSettings = DataSettings()
+    model: ModelSettings = ModelSettings()
+    training: TrainingSettings = TrainingSettings()
+    compute: ComputeSettings = ComputeSettings()
+    network: NetworkSettings = NetworkSettings()
+    attack: tuple[AnyAttack, ...] = ()
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        mode, epochs = self.training.mode, self.training.epochs
+        if mode == "scratch" and self.model.weights:
+            raise ValueError('training.mode "scratch" starts from random weights: set model.weights to ""')
+        if epochs == 0 and (mode != "frozen" or (self.model.name in BUILT_IN and not self.model.weights)):
+            raise ValueError("training.epochs is 0, which suits only a frozen model that is already trained")
+        # Folder names come from ids, and some file systems ignore case.
+        for repeated, count in Counter(attack.id.lower() for attack in self.attack).items():
+            if count > 1:
+                raise ValueError(f'two attacks have the id "{repeated}": give each its own attack.id')
+        for attack in self.attack:
+            if mode != "frozen" and attack.start_epoch is not None and attack.start_epoch >= epochs:
+                raise ValueError(f"attack.{attack.id}.start_epoch must be below training.epochs, which is {epochs}")
+        return self
+
+
+def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
+    """A config from a TOML file or a mapping, with `key=value` overrides, and with every path made absolute."""
+    if isinstance(source, Mapping):
+        origin, base, tables = "config", Path(), copy.deepcopy(dict(source))
+    else:
+        origin, base, tables = str(source), Path(source).parent, _read_toml(Path(source))
+    for override in overrides:
+        _apply(tables, override)
+    _resolve_paths(tables, base)
+    try:
+        return Config.model_validate(tables)
+    except ValidationError as error:
+        raise InputError("\n".join(f"{origin}: {_explain(problem)}" for problem in error.errors())) from None
+
+
+def differences(old: Any, new: Any, key: str = "") -> list[str]:
+    """Where two dumped configs disagree, by key."""
+    if isinstance(old, list) and isinstance(new, list) and key == "attack":
+        old, new = ({entry["id"]: entry for entry in entries} for entries in (old, new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        names = {**old, **new}
+        return [
+            line for name in names for line in differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+        ]
+    if isinstance(old, dict) or isinstance(new, dict):
+        return [f"{key} was {'added' if old is None else 'removed'}"]
+    return [] if old == new else [f"{key} was {old!r} and is now {new!r}"]
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+def _apply(tables: dict[str, Any], override: str) -> None:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not (key and equals):
+        raise InputError(f"--set {override}: write KEY=VALUE, as in training.epochs=5")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text  # The shell has taken the quotes off a string.
+    *parents, name = key.split(".")
+    table: Any = tables
+    for parent in parents:
+        if isinstance(table, list):
+            table = _entry(table, parent, key)
+        elif isinstance(table, dict):
+            table = table.setdefault(parent, [] if table is tables and parent == "attack" else {})
+    if not isinstance(table, dict):
+        hint = f": name the entry, as in attack.craft.{name}" if isinstance(table, list) else ""
+        raise InputError(f"--set {key}: {'.'.join(parents)} is not a table{hint}")
+    table[name] = value
+
+
+def _entry(entries: list[Any], label: str, key: str) -> Any:
+    for index, entry in enumerate(entries):
+        if isinstance(entry, dict) and label in (entry.get("id", entry.get("name")), str(index)):
+            return entry
+    raise InputError(f"--set {key}: no entry has the id or position {label}")
+
+
+def _resolve_paths(tables: dict[str, Any], base: Path) -> None:
+    def resolve(table: object, key: str, names: Iterable[str] = ()) -> None:
+        if isinstance(table, dict) and isinstance(value := table.get(key), str | PathLike) and value not in names:
+            if value:
+                table[key] = str((base / Path(value).expanduser()).resolve())
+            else:
+                del table[key]
+
+    resolve(tables.get("data"), "source", [*NAMED, ""])
+    resolve(model := tables.get("model"), "weights")
+    if isinstance(model, dict) and isinstance(name := model.get("name"), str) and ":" in name:
+        file, _, function = name.rpartition(":")
+        model["name"] = f"{(base / Path(file).expanduser()).resolve()}:{function}"
+    for attack in entries if isinstance(entries := tables.get("attack"), list | tuple) else ():
+        resolve(attack, "data", NAMED)
+
+
+def _explain(problem: ErrorDetails) -> str:
+    location = list(problem["loc"])
+    if location[:1] == ["attack"] and len(location) > 2:
+        del location[2]  # pydantic adds the attack's name after its position.
+    key = ".".join(map(str, location))
+    match problem["type"]:
+        case "extra_forbidden":
+            close = difflib.get_close_matches(str(location[-1]), _known_keys(), n=1, cutoff=0.75)
+            return f"unknown key {key}" + (f" (is it {close[0]}?)" if close and close[0] != location[-1] else "")
+        case "union_tag_invalid":
+            return (
+                f"{key}.name: no attack is called {problem['ctx']['tag']!r}; choose {problem['ctx']['expected_tags']}"
+            )
+        case "union_tag_not_found":
+            return f"{key}.name is missing"
+        case "tuple_type" if key == "attack":
+            return "attack must be a list: write [[attack]], with double brackets"
+        case "value_error":
+            return problem["msg"].removeprefix("Value error, ")
+    message = problem["msg"].replace("tuple", "list").removeprefix("Input ")
+    return f"{key}: {message}, not {problem['input']!r}"
+
+
+def _known_keys() -> list[str]:
+    schema = Config.model_json_schema()
+    return [key for table in (schema, *schema["$defs"].values()) for key in table["properties"]]

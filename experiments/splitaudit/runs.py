@@ -1,0 +1,62 @@
+"""The layout of a run's folder, and run.json, which describes it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from splitaudit.config import Config
+from splitaudit_core.parties import Manifest
+from splitaudit_core.settings import Architecture, Settings
+from splitaudit_server.records import ServerRecords
+
+
+class AttackPlan(Settings):
+    id: str
+    holds: str  # The attacker's data, in words.
+    start_epoch: int | None  # None: it meets the finished victim, frozen.
+
+
+class RunPlan(Manifest):
+    file_name = "run.json"
+    folder_kind = "a run's folder"
+
+    config: Config
+    architecture: Architecture
+    trains: bool
+    attacks: tuple[AttackPlan, ...]
+    warnings: tuple[str, ...]
+    environment: dict[str, str]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    root: Path
+
+    @property
+    def server(self) -> Path:
+        return self.root / "server"
+
+    @property
+    def records(self) -> ServerRecords:
+        return ServerRecords(self.server)
+
+    @property
+    def scorer(self) -> Path:
+        return self.root / "scorer"
+
+    @property
+    def test_set(self) -> Path:
+        return self.scorer / "test.safetensors"
+
+    @property
+    def unfinished(self) -> Path:
+        """Exists while `prepare` is writing, so that an interrupted one can be told from somebody's own files."""
+        return self.root / ".preparing"
+
+    def client(self, index: int) -> Path:
+        return self.root / f"client-{index}"
+
+    def attacker(self, attack_id: str) -> Path:
+        return self.root / f"attacker-{attack_id}"
+
+    def log(self, process: str) -> Path:
+        return self.root / "logs" / f"{process}.log"

@@ -1,0 +1,113 @@
+"""The model that a config names, checked against its data before anything starts."""
+
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from torch import Tensor, nn
+
+from splitaudit.config import Config
+from splitaudit_core.data.sources import Dataset
+from splitaudit_core.errors import InputError
+from splitaudit_core.files import read_tensors
+from splitaudit_core.models.architecture import BUILT_IN, pack_layout
+from splitaudit_core.models.split import SplitModel, split
+from splitaudit_core.models.weights import load_weights, reset_weights
+from splitaudit_core.seeds import seed_layers
+
+USER_MODULE = "splitaudit_user_model"
+
+
+@dataclass(frozen=True)
+class Victim:
+    model: SplitModel
+    classes: int
+    layout: bytes | None  # For a user's own model.
+
+
+def build_victim(config: Config, dataset: Dataset) -> Victim:
+    settings, layout = config.model, None
+    with torch.random.fork_rng([]):
+        seed_layers(config.seed, "initial weights")
+        if builder := BUILT_IN.get(settings.name):
+            model: nn.Module = builder(channels=dataset.shape[0], classes=dataset.classes, width=settings.width)
+        else:
+            model, layout = _build_own(settings.name, settings.width)
+            if config.training.mode == "scratch":
+                reset_weights(model)  # `build` may have returned trained weights.
+        if settings.weights:
+            load_weights(model, read_tensors(Path(settings.weights)), settings.weights)
+        halves = split(model, settings.server_layers)
+        return Victim(halves, _count_outputs(halves, dataset), layout)
+
+
+def _build_own(reference: str, width: float) -> tuple[nn.Module, bytes]:
+    file, _, function = reference.rpartition(":")
+    if not file:
+        raise InputError(f'model.name is "{reference}": choose {", ".join(BUILT_IN)}, or write "model.py:build"')
+    path = Path(file)
+    spec = importlib.util.spec_from_file_location(USER_MODULE, path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise InputError(f"model.name: {path} is not a Python file")
+    with _importing_from(path.parent) as own_modules:
+        module = sys.modules[USER_MODULE] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+            model = getattr(module, function)(**({} if width == 1 else {"width": width}))
+        except (Exception, SystemExit) as error:
+            lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+            where = f"{path}, line {lines[-1]}" if lines else reference
+            problem = f"{type(error).__name__}: {error}".replace(USER_MODULE, path.name)
+            raise InputError(f"model.name: {where}: {problem}") from None
+        if not isinstance(model, nn.Module):
+            raise InputError(f"model.name: {reference} returned {type(model).__name__}, not a torch.nn.Module")
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            raise InputError(f"model.name: {reference} has lazy layers: pass one batch through them before returning")
+        return model, pack_layout(model.to("cpu", torch.float32), list(own_modules().values()))
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[Callable[[], dict[str, ModuleType]]]:
+    """Let a user's file import its neighbours, and forget them afterwards. Yields a function that lists them."""
+    earlier = set(sys.modules)
+
+    def own_modules() -> dict[str, ModuleType]:
+        def is_own(top_level: str) -> bool:
+            module = sys.modules.get(top_level)
+            places = getattr(module, "__path__", None) or [getattr(module, "__file__", None)]
+            return any(place and Path(place).parent == folder for place in places)
+
+        return {name: sys.modules[name] for name in set(sys.modules) - earlier if is_own(name.partition(".")[0])}
+
+    sys.path.insert(0, str(folder))
+    try:
+        yield own_modules
+    finally:
+        for name in own_modules():
+            del sys.modules[name]
+        sys.path.remove(str(folder))
+
+
+@torch.no_grad()
+def _count_outputs(model: SplitModel, dataset: Dataset) -> int:
+    model.whole.eval()
+    try:
+        activations = model.client(torch.rand(2, *dataset.shape))
+        logits = model.server(activations.clone()) if isinstance(activations, Tensor) else None
+    except Exception as error:
+        raise InputError(f"model.name: the model cannot take images shaped {dataset.shape}: {error}") from None
+    if not isinstance(logits, Tensor) or logits.dim() != 2:
+        raise InputError("model.name: one tensor must cross the cut, and the model must return rows x classes logits")
+    if (logits >= 0).all() and torch.allclose(logits.sum(1), torch.ones(2)):
+        raise InputError("model.name: the model returns probabilities. Remove its softmax, as the server applies one")
+    outputs = logits.shape[1]
+    if outputs < dataset.classes or (dataset.renumbered and outputs != dataset.classes):
+        advice = ": number its labels from 0, as the model does" if dataset.renumbered else ""
+        raise InputError(f"the model has {outputs} outputs, but data.source has {dataset.classes} classes{advice}")
+    return outputs

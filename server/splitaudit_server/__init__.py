@@ -1,0 +1,1 @@
+"""The server: the last N layers, the order of turns, aggregation and checkpoints."""

@@ -1,0 +1,49 @@
+"""What every session of one server shares."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from splitaudit_core.engine import Engine
+from splitaudit_core.files import Weights
+from splitaudit_core.journal import Journal
+from splitaudit_core.models.architecture import build_split
+from splitaudit_core.models.split import SplitModel
+from splitaudit_core.parties import ServerParty
+from splitaudit_core.wire import splitaudit_pb2 as pb
+from splitaudit_core.wire.codec import encode_weights
+from splitaudit_server.switchboard import Seat, Switchboard, Turn
+
+
+@dataclass(frozen=True)
+class Venue:
+    folder: Path
+    party: ServerParty
+    engine: Engine
+    journal: Journal
+    board: Switchboard
+    activation_shape: tuple[int, ...]
+
+    def model(self, weights: Weights) -> SplitModel:
+        model = build_split(self.party.architecture, self.folder)
+        model.whole.load_state_dict(weights)
+        self.engine.place(model.whole)
+        return model
+
+    def admit(self, seat: Seat, name: str, model: SplitModel, schedule: pb.Schedule | None, max_rows: int) -> None:
+        """Answer a waiting Join."""
+        reply = pb.JoinReply(
+            session=pb.Session(
+                name=name,
+                server_layers=self.party.architecture.server_layers,
+                activation_shape=self.activation_shape,
+                classes=self.party.architecture.classes,
+                max_rows=max_rows,
+                queries=seat.budget,
+                schedule=schedule,
+            )
+        )
+        encode_weights(model.client.state_dict(), reply.session.client_weights)
+        seat.answer(reply)
+        seat.turn = (
+            Turn(schedule.first_epoch, schedule.steps_per_epoch, max_rows) if schedule else Turn(0, None, max_rows)
+        )
