@@ -23,16 +23,15 @@ Loss = Callable[..., Tensor]  # (module, *batch) -> scalar
 
 
 class FitSettings(Settings):
-    steps: Count = 600
+    steps: Count = 400
     epochs: Count | None = None  # Passes over the attack's data, in place of `steps`.
     batch_size: BatchSize = 128
     optimizer: Literal["adamw", "sgd"] = "adamw"
     learning_rate: Positive = 1e-3
     weight_decay: NonNegative = 0.05
     schedule: ScheduleShape = "one-cycle"
-    dropout: bool = False
-    label_smoothing: Share = 0.0
-    mixup: Share = 0.0
+    dropout: bool = True
+    label_smoothing: Share = 0.1
     cache: Index = 10_000  # Augmented or generated rows to encode once and reuse. 0 makes new ones at every step.
 
 
@@ -45,7 +44,6 @@ PAPER_FIT = {
     "schedule": "steps",
     "dropout": True,
     "label_smoothing": 0.0,
-    "mixup": 0.0,
     "cache": 0,
 }
 
@@ -88,12 +86,6 @@ def fit_classifier(bench: Workbench, module: nn.Module, examples: Examples, sett
     """Fit by cross-entropy to batches of (inputs, class numbers or class probabilities)."""
 
     def cross_entropy(module: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
-        if settings.mixup:
-            if targets.dim() == 1:
-                targets = F.one_hot(targets, bench.architecture.classes).float()
-            shares = settings.mixup * torch.rand(len(inputs), 1, generator=bench.generator).to(inputs.device)
-            inputs = inputs.lerp(inputs.roll(1, 0), shares.view(-1, *[1] * (inputs.dim() - 1)))
-            targets = targets.lerp(targets.roll(1, 0), shares)
         return F.cross_entropy(module(inputs).float(), targets, label_smoothing=settings.label_smoothing)
 
     fit(bench, module.train(), examples, cross_entropy, settings)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from splitaudit_attacker.attacks.base import Attack
-from splitaudit_attacker.fitting import Examples, FitSettings, fit_classifier
+from splitaudit_attacker.fitting import Examples, fit_classifier
+from splitaudit_attacker.statistics import adapt_to_real_images
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.images import normalise
 from splitaudit_core.data.shapes import random_shapes
@@ -25,7 +26,6 @@ class Craft(Attack):
     steps: Count = 20
     step_size: Positive = 0.1
     start: Literal["shapes", "noise"] = "shapes"
-    fit: FitSettings = FitSettings()
 
     def least_queries(self, classes: int, rows: int) -> int:
         return self.steps * rows
@@ -41,6 +41,7 @@ class Craft(Attack):
         oracle.finish()
         examples = Examples.stored(bench.encode_all(count, lambda rows: inputs[rows]), labels)
         fit_classifier(bench, bench.surrogate.server, examples, self.fit)
+        adapt_to_real_images(bench)
 
     def _craft(self, bench: Workbench, labels: Tensor) -> Tensor:
         image_format = bench.architecture.images

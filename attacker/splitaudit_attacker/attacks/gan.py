@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from splitaudit_attacker.attacks.base import Attack
-from splitaudit_attacker.fitting import Batch, Examples, FitSettings, fit_classifier
+from splitaudit_attacker.fitting import Batch, Examples, fit_classifier
 from splitaudit_attacker.generator import ConditionalGenerator
+from splitaudit_attacker.statistics import adapt_to_real_images
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.optimise import rate_factor
 from splitaudit_core.settings import NonNegative, Positive
@@ -31,9 +32,8 @@ class Gan(Attack):
 
     name: Literal["gan"] = "gan"
     generator_width: Positive = 0.125
-    generator_learning_rate: Positive = 1e-3
-    diversity: NonNegative = 50.0
-    fit: FitSettings = FitSettings()
+    generator_learning_rate: Positive = 3e-3
+    diversity: NonNegative = 2.0
 
     def least_queries(self, classes: int, rows: int) -> int:
         return max(2, rows)
@@ -45,6 +45,7 @@ class Gan(Attack):
         self._train(bench, bench.engine.place(generator))
         bench.oracle.finish()
         fit_classifier(bench, bench.surrogate.server, self._examples(bench, generator.eval()), self.fit)
+        adapt_to_real_images(bench)
 
     def _train(self, bench: Workbench, generator: ConditionalGenerator) -> None:
         oracle, total = bench.oracle, bench.oracle.remaining

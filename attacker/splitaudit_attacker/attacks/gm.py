@@ -12,7 +12,6 @@ from splitaudit_attacker.statistics import estimate_statistics
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.images import augment, normalise, shuffled_rows
 from splitaudit_core.data.shapes import random_shapes
-from splitaudit_core.errors import RunError
 from splitaudit_core.settings import Count
 
 LIVE_WINDOW = 50  # The paper's "late50".
@@ -28,7 +27,7 @@ class GradientMatching(Attack):
 
     name: Literal["gm"] = "gm"
     latest_steps: Count | None = None
-    fit: FitSettings = FitSettings()
+    fit: FitSettings = FitSettings(steps=1500, learning_rate=2e-3)
 
     def least_queries(self, classes: int, rows: int) -> int:
         return classes * rows
@@ -38,8 +37,7 @@ class GradientMatching(Attack):
         bench.oracle.finish()
         classes, server = bench.architecture.classes, bench.surrogate.server
         scale = torch.stack([_size(part.float().flatten(0, 1)) for part in gradients.split(64)]).mean()
-        if scale == 0:
-            raise RunError("every gradient was zero, so there is nothing to match")
+        scale = scale.clamp(min=1e-12)
 
         def pairs(rows: Tensor) -> Batch:
             images, labels = rows // classes, rows % classes

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from splitaudit_attacker.attacks.base import Attack
-from splitaudit_attacker.attacks.train import sample_examples, sample_views
+from splitaudit_attacker.attacks.train import SAMPLE_FIT, sample_examples, sample_views
 from splitaudit_attacker.fitting import Batch, Examples, FitSettings, fit_classifier
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.settings import Share
@@ -25,7 +25,7 @@ class SoftTrain(Attack):
     name: Literal["softtrain"] = "softtrain"
     alpha: Share = 0.9
     soft_weight: Share = 1.0
-    fit: FitSettings = FitSettings()
+    fit: FitSettings = SAMPLE_FIT.model_copy(update={"label_smoothing": 0.0})
 
     def least_queries(self, classes: int, rows: int) -> int:
         return classes * rows

@@ -11,6 +11,9 @@ from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.images import augment, normalise
 from splitaudit_core.models.weights import reset_weights
 
+# On a few real images, AdamW memorises the true labels sooner than SGD does, and so agrees less with the victim.
+SAMPLE_FIT = FitSettings(optimizer="sgd", learning_rate=0.02, weight_decay=5e-4)
+
 
 class Train(Attack):
     """Keep the client-side model, and train new server-side layers on some of the victim's training images.
@@ -23,7 +26,7 @@ class Train(Attack):
     paper_recipe: ClassVar[dict[str, Any]] = {"fit": {"epochs": 300}}
 
     name: Literal["train"] = "train"
-    fit: FitSettings = FitSettings()
+    fit: FitSettings = SAMPLE_FIT
 
     def run(self, bench: Workbench) -> None:
         bench.oracle.finish()
@@ -38,13 +41,13 @@ class Naive(Attack):
     paper_recipe: ClassVar[dict[str, Any]] = {"fit": {"epochs": 300}}
 
     name: Literal["naive"] = "naive"
-    fit: FitSettings = FitSettings()
+    fit: FitSettings = FitSettings(steps=1000, batch_size=64)
 
     def run(self, bench: Workbench) -> None:
         samples = bench.samples
         assert samples is not None
         bench.oracle.finish()
-        reset_weights(bench.surrogate.client)
+        reset_weights(bench.surrogate.whole)
 
         def augmented(rows: Tensor) -> Batch:
             return augment(samples.pixels[rows], bench.architecture.images, bench.generator), samples.labels[rows]

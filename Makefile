@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROTO := proto/splitaudit_core/wire/splitaudit.proto
+# Stubs from this release of the compiler load on every protobuf that the project allows.
+PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iproto
+
+.PHONY: demo test lint stubs check-stubs
+
+demo: .venv/installed
+	$(BIN)/splitaudit demo
+
+test: .venv/installed
+	$(BIN)/pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+stubs: .venv-protoc/installed
+	$(PROTOC) --python_out=core --pyi_out=core --grpc_python_out=core $(PROTO)
+
+check-stubs: .venv-protoc/installed
+	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && \
+	$(PROTOC) --python_out="$$fresh" --pyi_out="$$fresh" --grpc_python_out="$$fresh" $(PROTO) && \
+	for stub in $$(cd "$$fresh" && find . -type f); do \
+		diff -u "core/$$stub" "$$fresh/$$stub" || { echo "The stubs are out of date: run make stubs"; exit 1; }; \
+	done
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv-protoc/installed:
+	$(PYTHON) -m venv .venv-protoc
+	.venv-protoc/bin/python -m pip install --quiet grpcio-tools==1.70.0
+	touch $@

@@ -1,0 +1,179 @@
+"""Ways to run parties in tests. Every one of them talks over real sockets on loopback."""
+
+import json
+import random
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+from safetensors.torch import load_file
+
+import splitaudit
+from splitaudit_client.connection import Connection
+from splitaudit_core.settings import NetworkSettings
+
+MODELS = Path(__file__).with_name("models.py")
+COMMAND = [sys.executable, "-m", "splitaudit"]
+PATIENCE = 180
+
+
+def tiny_config(inputs, *, model=None, **tables):
+    model = {"name": "small", "server_layers": 3, **(model or {})}
+    if ":" not in model["name"] and model["name"] != "vgg11":
+        model["name"] = f"{inputs / 'models.py'}:{model['name']}"
+    config = {
+        "data": {"source": str(inputs / "digits.npz"), "augment": ["crop"]},
+        "model": model,
+        "training": {"clients": 3, "epochs": 2, "batch_size": 32},
+        "compute": {"device": "cpu", "precision": "float32", "threads": 1},
+        "network": {"deadline": 120},
+    }
+    for name, table in tables.items():
+        config[name] = {**config.get(name, {}), **table} if isinstance(table, dict) else table
+    return config
+
+
+def write_config(path, config):
+    def assignments(table, prefix=""):
+        for key, value in table.items():
+            if isinstance(value, dict):
+                yield from assignments(value, f"{prefix}{key}.")
+            elif key != "attack":
+                yield f"{prefix}{key} = {json.dumps(value)}"
+
+    attacks = [line for attack in config.get("attack", []) for line in ("[[attack]]", *assignments(attack))]
+    path.write_text("\n".join([*assignments(config), *attacks]))
+    return path
+
+
+def command(*arguments, **options):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
+
+
+@contextmanager
+def started(*arguments):
+    with subprocess.Popen(
+        [*COMMAND, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_until(condition):
+    expiry = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < expiry, "gave up waiting"
+        time.sleep(0.02)
+    return value
+
+
+def address_of(run):
+    wait_until((run / "server" / "address").exists)
+    return (run / "server" / "address").read_text()
+
+
+def descendants(process):
+    return psutil.Process(process.pid).children(recursive=True)
+
+
+def all_gone(processes):
+    def gone(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    return all(map(gone, processes))
+
+
+def in_thread(function, *arguments, **options):
+    future = Future()
+
+    def work():
+        try:
+            future.set_result(function(*arguments, **options))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future
+
+
+def serve_in_thread(run):
+    """Saves a process's start-up. Threads share torch's generator, so dropout is not repeatable this way."""
+    server = in_thread(splitaudit.server, run / "server", listen="127.0.0.1:0", progress=False)
+    wait_until(lambda: server.done() or (run / "server" / "address").exists())
+    return server, server.result() if server.done() else address_of(run)
+
+
+def train_in_threads(config, run):
+    splitaudit.prepare(config, run)
+    server, address = serve_in_thread(run)
+    splitaudit.client(*sorted(run.glob("client-*")), server=address, progress=False)
+    server.result(PATIENCE)
+    return load_file(run / "server" / "victim.safetensors")
+
+
+def token_of(folder):
+    party = json.loads((folder / "party.json").read_text())
+    return party.get("token") or party["tokens"][0]
+
+
+def connect(folder, address, **network):
+    return Connection(address, token_of(folder), NetworkSettings(**network))
+
+
+def identical(first, second):
+    first, second = (load_file(weights) if isinstance(weights, Path) else weights for weights in (first, second))
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+class UnreliableLink:
+    """A TCP relay that delays traffic at random, and can cut connections in mid-message."""
+
+    def __init__(self, target, seed, *, delay=0.004, cut_rate=0.0):
+        host, port = target.split(":")
+        self._target, self._random, self._delay, self._cut_rate = (
+            (host, int(port)),
+            random.Random(seed),
+            delay,
+            cut_rate,
+        )
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self.cuts = 0
+
+    def __enter__(self):
+        in_thread(self._accept)
+        return self
+
+    def __exit__(self, *error):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        while True:
+            near, _ = self._listener.accept()
+            far = socket.create_connection(self._target)
+            for end, other in ((near, far), (far, near)):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                in_thread(self._relay, end, other)
+
+    def _relay(self, source, sink):
+        with source, suppress(OSError):
+            while data := source.recv(1 << 20):
+                time.sleep(self._random.random() * self._delay)
+                if len(data) > 10_000 and self._random.random() < self._cut_rate:
+                    self.cuts += 1
+                    break
+                sink.sendall(data)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,112 @@
+"""Attacks on a server that is still learning."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import splitaudit
+from splitaudit_attacker import oracle
+from splitaudit_attacker.attacks import gm
+from support import PATIENCE, connect, identical, in_thread, serve_in_thread, train_in_threads
+
+STEPS, BATCH = 15, 32  # 1440 images over three clients.
+FIT = {"steps": 100, "cache": 1000}
+
+
+def run_in_threads(config, run):
+    splitaudit.prepare(config, run)
+    server, address = serve_in_thread(run)
+    clients = in_thread(splitaudit.client, *sorted(run.glob("client-*")), server=address, progress=False)
+    for folder in sorted(run.glob("attacker-*")):
+        splitaudit.attack(folder, server=address, progress=False)
+    clients.result(PATIENCE)
+    server.result(PATIENCE)
+    return splitaudit.score(run, progress=False)
+
+
+@pytest.mark.parametrize("mode", ["scratch", "finetune"])
+def test_each_attack_poisons_a_victim_of_its_own(config, trained_weights, tmp_path, mode):
+    model = {"server_layers": 2} | ({"weights": str(trained_weights)} if mode == "finetune" else {})
+    attacks = [{"name": name, "start_epoch": 4, "fit": FIT} for name in ("train", "craft", "gan", "gm", "softtrain")]
+    attacks[1]["steps"] = 10
+    run, settings = (
+        tmp_path / "run",
+        config(model=model, training={"mode": mode, "epochs": 8}, compute={"clients_per_process": 3}),
+    )
+    results = splitaudit.run(settings | {"attack": attacks}, run, progress=False)
+
+    assert results.victim.accuracy > 0.9
+    assert [attack.queries for attack in results.attacks] == [0, *[4 * STEPS * BATCH] * 4]
+    assert results.attacks[0].victim == "victim.safetensors"
+    for attack in results.attacks:
+        victim, surrogate = load_file(run / attack.victim), load_file(run / attack.surrogate)
+        assert identical(victim, run / "victim.safetensors") == (attack.name == "train")
+        assert torch.equal(victim["0.0.weight"], surrogate["0.0.weight"]), "it holds its own victim's last average"
+        assert attack.fidelity > 0.5, attack
+    sessions = [json.loads(line).get("session") for line in (run / "metrics.jsonl").read_text().splitlines()]
+    assert sessions.count("training with craft") == 4, "the first four epochs are shared"
+
+
+def test_a_branch_continues_its_checkpoint_exactly(config, tmp_path):
+    """An attacker that leaves at once has no effect, so the branch must retrace the clean run."""
+    run = tmp_path / "run"
+    attack = {"name": "gan", "start_epoch": 1}
+    splitaudit.prepare(
+        config(model={"name": "small_without_dropout"}, training={"mode": "scratch", "epochs": 4}, attack=[attack]), run
+    )
+    server, address = serve_in_thread(run)
+    clients = in_thread(splitaudit.client, *sorted(run.glob("client-*")), server=address, progress=False)
+    with connect(run / "attacker-gan", address) as attacker:
+        assert attacker.join()().schedule.first_epoch == 1
+        attacker.complete()
+    clients.result(PATIENCE)
+    server.result(PATIENCE)
+    assert identical(run / "server" / "attacks" / "gan.safetensors", run / "server" / "victim.safetensors")
+
+
+def test_a_silent_attacker_is_dropped_and_counts_as_failed(config, tmp_path):
+    settings = config(training={"mode": "scratch"}, network={"deadline": 3}, attack=[{"name": "gan"}])
+    run = splitaudit.prepare(settings, tmp_path / "run")
+    server, address = serve_in_thread(run)
+    clients = in_thread(splitaudit.client, *sorted(run.glob("client-*")), server=address, progress=False)
+    with connect(run / "attacker-gan", address) as attacker:
+        attacker.join()()
+        clients.result(PATIENCE)
+        server.result(PATIENCE)
+    (result,) = splitaudit.score(run, progress=False).attacks
+    assert (result.status, result.fidelity) == ("failed", None)
+
+
+def test_colluders_take_a_turn_each_and_gm_keeps_the_latest_gradients(config, tmp_path, monkeypatch):
+    answers, kept = [], []
+    query, collect = oracle.LiveOracle.query, gm.GradientMatching._collect
+    monkeypatch.setattr(oracle.LiveOracle, "query", lambda *arguments: answers.append(query(*arguments)) or answers[-1])
+    monkeypatch.setattr(
+        gm.GradientMatching, "_collect", lambda *arguments: kept.append(collect(*arguments)) or kept[-1]
+    )
+    attack = {"name": "gm", "attackers": 2, "start_epoch": 1, "latest_steps": 5, "fit": {"steps": 5}}
+    results = run_in_threads(config(training={"mode": "scratch", "epochs": 3}, attack=[attack]), tmp_path / "run")
+
+    turns = [(epoch, step) for epoch in (1, 2) for step in range(STEPS) for _ in range(2)]
+    assert [(answer.epoch, answer.step) for answer in answers] == turns
+    assert results.attacks[0].queries == len(turns) * BATCH
+    latest = torch.stack([answer.gradient for answer in answers[-10:]]).bfloat16()
+    assert torch.equal(kept[0][1].flatten().sort().values, latest.flatten().sort().values)
+
+
+def test_a_spent_attacker_goes_on_syncing(config, tmp_path):
+    attack = {"name": "gan", "queries": 100, "start_epoch": 0, "fit": {"steps": 5, "cache": 64}}
+    results = run_in_threads(config(training={"mode": "scratch", "epochs": 3}, attack=[attack]), tmp_path / "run")
+    assert results.attacks[0].queries == 3 * BATCH
+    victim, surrogate = (
+        load_file(tmp_path / "run" / name) for name in (results.attacks[0].victim, results.attacks[0].surrogate)
+    )
+    assert torch.equal(victim["1.0.weight"], surrogate["1.0.weight"])
+
+
+def test_finetuning_without_weights_trains_first(config, tmp_path):
+    train_in_threads(config(training={"mode": "finetune", "epochs": 1}), tmp_path / "run")
+    lines = (tmp_path / "run" / "server" / "metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["session"] for line in lines] == ["training", "finetuning"]
