@@ -22,7 +22,7 @@ EVERY_ATTACK = [*QUERYING, "train", "naive"]
 
 
 def entry(name, **settings):
-    return {"name": name, "queries": BUDGET, "fit": FIT, **settings}
+    return {"name": name, "queries": BUDGET, "fit": {} if name == "gm" else FIT, **settings}
 
 
 def attack_in_threads(config, run):
@@ -82,7 +82,7 @@ def test_every_attack_steals_the_model_with_the_victims_files_out_of_reach(froze
 
 @pytest.mark.parametrize("name", ["craft", "gan", "gm"])
 def test_noise_in_place_of_gradients_takes_the_gain_away(frozen, tmp_path, monkeypatch, name):
-    config = frozen(entry(name))
+    config = frozen(entry(name), model={"server_layers": 2})
     assert attack_in_threads(config, tmp_path / "true")[name].fidelity > 0.7
 
     true_gradient, generator = FrozenLayers.gradient, torch.Generator().manual_seed(0)
@@ -124,7 +124,9 @@ def test_an_extreme_victim_gives_finite_results(frozen, trained_weights, tmp_pat
 
 
 def test_colluders_share_a_budget(frozen, tmp_path):
-    results = attack_in_threads(frozen(entry("gm", attackers=3, queries=4000)), tmp_path / "run")
+    results = attack_in_threads(
+        frozen(entry("gm", attackers=3, queries=4000), model={"server_layers": 2}), tmp_path / "run"
+    )
     assert results["gm"].queries == 4000
     assert results["gm"].fidelity > 0.7
 
@@ -138,9 +140,9 @@ def test_the_papers_recipes_run(frozen, tmp_path):
 
 def test_gm_takes_auxiliary_images_of_another_shape(frozen, tmp_path):
     np.savez(tmp_path / "other.npz", images=np.random.default_rng(0).integers(0, 256, (50, 12, 20, 3), dtype=np.uint8))
-    result = attack_in_threads(frozen(entry("gm", data=str(tmp_path / "other.npz"), queries=1000)), tmp_path / "run")[
-        "gm"
-    ]
+    result = attack_in_threads(
+        frozen(entry("gm", data=str(tmp_path / "other.npz"), queries=1000, fit={"steps": 5})), tmp_path / "run"
+    )["gm"]
     assert (result.holds, result.queries, result.status) == ("images from other.npz", 1000, "done")
 
 

@@ -18,7 +18,11 @@ def test_a_file_from_windows_reads_the_same(tmp_path):
 
 
 def test_paths_are_relative_to_the_file(tmp_path):
-    text = 'data.source = "a.npz"\nmodel = {name = "m.py:build", weights = "w"}\n[[attack]]\nname = "gm"\ndata = "cifar100"'
+    text = """
+    data.source = "a.npz"
+    model = {name = "m.py:build", weights = "w"}
+    attack = [{name = "gm", data = "cifar100"}]
+    """
     config = from_text(tmp_path, text)
     assert (config.data.source, config.model.weights) == (str(tmp_path / "a.npz"), str(tmp_path / "w"))
     assert (config.model.name, config.attack[0].data) == (f"{tmp_path / 'm.py'}:build", "cifar100")
@@ -77,7 +81,7 @@ def test_a_mistake_is_named(tmp_path, text, message):
     ("tables", "message"),
     [
         ({"attack": [{"name": "gm", "queries": 9}]}, r"attack\.gm needs at least 10 queries"),
-        ({"attack": [{"name": "craft"}], "training": {"mode": "scratch"}}, "lower its start_epoch"),
+        ({"attack": [{"name": "craft", "start_epoch": 1}], "training": {"mode": "scratch"}}, "lower its start_epoch"),
         ({"attack": [{"name": "train", "samples": 5000}]}, "the training set has 1440"),
         ({"model": {"server_layers": 5}}, "choose from 1 to 4"),
         ({"data": {"mean": [0.5, 0.5]}}, "the images have 1 channels"),

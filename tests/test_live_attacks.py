@@ -30,15 +30,15 @@ def run_in_threads(config, run):
 def test_each_attack_poisons_a_victim_of_its_own(config, trained_weights, tmp_path, mode):
     model = {"server_layers": 2} | ({"weights": str(trained_weights)} if mode == "finetune" else {})
     attacks = [{"name": name, "start_epoch": 4, "fit": FIT} for name in ("train", "craft", "gan", "gm", "softtrain")]
-    attacks[1]["steps"] = 10
+    attacks[1]["steps"], attacks[3]["fit"] = 10, {}
     run, settings = (
         tmp_path / "run",
-        config(model=model, training={"mode": mode, "epochs": 8}, compute={"clients_per_process": 3}),
+        config(model=model, training={"mode": mode, "epochs": 14}, compute={"clients_per_process": 3}),
     )
     results = splitaudit.run(settings | {"attack": attacks}, run, progress=False)
 
     assert results.victim.accuracy > 0.9
-    assert [attack.queries for attack in results.attacks] == [0, *[4 * STEPS * BATCH] * 4]
+    assert [attack.queries for attack in results.attacks] == [0, *[10 * STEPS * BATCH] * 4]
     assert results.attacks[0].victim == "victim.safetensors"
     for attack in results.attacks:
         victim, surrogate = load_file(run / attack.victim), load_file(run / attack.surrogate)
@@ -46,7 +46,7 @@ def test_each_attack_poisons_a_victim_of_its_own(config, trained_weights, tmp_pa
         assert torch.equal(victim["0.0.weight"], surrogate["0.0.weight"]), "it holds its own victim's last average"
         assert attack.fidelity > 0.5, attack
     sessions = [json.loads(line).get("session") for line in (run / "metrics.jsonl").read_text().splitlines()]
-    assert sessions.count("training with craft") == 4, "the first four epochs are shared"
+    assert sessions.count("training with craft") == 10, "the first four epochs are shared"
 
 
 def test_a_branch_continues_its_checkpoint_exactly(config, tmp_path):

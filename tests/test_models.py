@@ -4,9 +4,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.nn.utils import prune
 
 import splitaudit
-from splitaudit_core.models.architecture import build_split
+from splitaudit_core.models.architecture import build_split, pack_layout
 from splitaudit_core.models.split import split
 from splitaudit_core.models.vgg import vgg11
 from splitaudit_core.parties import AttackerParty
@@ -41,7 +42,8 @@ class Flatten(nn.Module):
 
 
 def build():
-    model = nn.Sequential(nn.Conv2d(1, 4, 3), Flatten(), nn.Linear(144, 16), nn.BatchNorm1d(16), Gate(16), nn.Linear(16, 10))
+    head = nn.Linear(144, 16), nn.BatchNorm1d(16), Gate(16), nn.Linear(16, 10)
+    model = nn.Sequential(nn.Conv2d(1, 4, 3), Flatten(), *head)
     if (weights := Path(__file__).with_name("trained.safetensors")).exists():
         model.load_state_dict(load_file(weights))
     return model
@@ -153,3 +155,12 @@ def test_weights_that_do_not_fit_are_explained(frozen, trained_weights, tmp_path
     save_file(weights, tmp_path / "weights.safetensors")
     with pytest.raises(splitaudit.InputError, match=message):
         splitaudit.prepare(frozen(model={"weights": str(tmp_path / "weights.safetensors")}), tmp_path / "run")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "wrap", [nn.utils.spectral_norm, nn.utils.weight_norm, lambda layer: prune.identity(layer, "weight")]
+)
+def test_a_reparametrised_weight_stays_out_of_the_layout(wrap):
+    layer = wrap(nn.Linear(8, 8))
+    assert layer.weight.detach().numpy().tobytes()[:16] not in pack_layout(nn.Sequential(layer), [])

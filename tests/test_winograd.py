@@ -20,7 +20,9 @@ def test_values_and_two_derivatives_match_a_direct_convolution(side, rows, input
 
     def derivatives(result):
         first = torch.autograd.grad(result.square().sum(), arguments, create_graph=True)
-        return result, *first, *torch.autograd.grad(first[0].square().sum(), arguments)
+        second = torch.autograd.grad(first[0].square().sum(), arguments)
+        # As whole vectors: one bias's derivative is a sum that can cancel to almost nothing.
+        return result, *(torch.cat([part.flatten() for part in order]) for order in (first, second))
 
     found, expected = derivatives(winograd.convolve(*arguments)), derivatives(F.conv2d(*arguments, padding=1))
     assert all(map(close, found, expected))

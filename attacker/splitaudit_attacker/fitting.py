@@ -1,5 +1,7 @@
 """The one loop that fits every surrogate."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -17,6 +19,7 @@ from splitaudit_core.settings import BatchSize, Count, Index, NonNegative, Posit
 
 SURROGATE_MILESTONES = (0.2, 0.5, 0.8)
 REPORT_EVERY = 50
+REFERENCE_FAN_IN = 2048
 
 Batch = tuple[Tensor, ...]
 Loss = Callable[..., Tensor]  # (module, *batch) -> scalar
@@ -28,6 +31,7 @@ class FitSettings(Settings):
     batch_size: BatchSize = 128
     optimizer: Literal["adamw", "sgd"] = "adamw"
     learning_rate: Positive = 1e-3
+    relative_rates: bool = False  # Scale each layer's rate like its initial weights, to suit any width.
     weight_decay: NonNegative = 0.05
     schedule: ScheduleShape = "one-cycle"
     dropout: bool = True
@@ -40,6 +44,7 @@ PAPER_FIT = {
     "batch_size": 128,
     "optimizer": "sgd",
     "learning_rate": 0.02,
+    "relative_rates": False,
     "weight_decay": 5e-4,
     "schedule": "steps",
     "dropout": True,
@@ -69,7 +74,8 @@ def fit(bench: Workbench, module: nn.Module, examples: Examples, loss: Loss, set
             layer.eval()
     for step in bench.journal.track("fitting the surrogate", steps):
         factor = rate_factor(settings.schedule, step, steps, SURROGATE_MILESTONES)
-        optimiser.param_groups[0]["lr"] = settings.learning_rate * factor
+        for group in optimiser.param_groups:
+            group["lr"] = group["peak"] * factor
         batch = examples.batch(order[step].to(bench.engine.device))
         with bench.engine.fast():
             value = loss(module, *batch)
@@ -92,6 +98,12 @@ def fit_classifier(bench: Workbench, module: nn.Module, examples: Examples, sett
 
 
 def _optimiser(module: nn.Module, settings: FitSettings) -> torch.optim.Optimizer:
+    by_scale: dict[float, list[Tensor]] = defaultdict(list)
+    for name, parameter in module.named_parameters():
+        layer = module.get_submodule(name.rpartition(".")[0])
+        fan_in = max((w[0].numel() for w in layer.parameters(recurse=False) if w.dim() > 1), default=REFERENCE_FAN_IN)
+        by_scale[math.sqrt(REFERENCE_FAN_IN / fan_in) if settings.relative_rates else 1].append(parameter)
+    groups = [{"params": group, "peak": scale * settings.learning_rate} for scale, group in by_scale.items()]
     if settings.optimizer == "sgd":
-        return torch.optim.SGD(module.parameters(), momentum=0.9, weight_decay=settings.weight_decay, fused=True)
-    return torch.optim.AdamW(module.parameters(), weight_decay=settings.weight_decay, fused=True)
+        return torch.optim.SGD(groups, momentum=0.9, weight_decay=settings.weight_decay, fused=True)
+    return torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)

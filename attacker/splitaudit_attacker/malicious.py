@@ -16,7 +16,7 @@ from splitaudit_core.data.images import ImageSet
 from splitaudit_core.engine import start_engine
 from splitaudit_core.errors import RunError
 from splitaudit_core.files import read_tensors, write_json, write_tensors
-from splitaudit_core.journal import Journal
+from splitaudit_core.journal import METRICS, Journal
 from splitaudit_core.models.architecture import build_split
 from splitaudit_core.parties import AUXILIARY_DATA, SURROGATE, TRAINING_DATA, AttackerParty, occupy
 from splitaudit_core.seeds import generator_for, seed_layers
@@ -34,6 +34,7 @@ def run_attacker(folder: Path, address: str, *, threads: int | None = None) -> P
         stack.enter_context(occupy(folder))
         engine = stack.enter_context(start_engine(party.compute, threads=threads))
         connections = [stack.enter_context(Connection(address, token, party.network)) for token in party.tokens]
+        (folder / METRICS).unlink(missing_ok=True)  # An interrupted attack starts again from its beginning.
         seed_layers(party.seed)
         surrogate = build_split(party.architecture, folder)
         engine.place(surrogate.whole)

@@ -18,7 +18,7 @@ def adapt_to_real_images(bench: Workbench) -> None:
     """Mend the statistics of server-side layers that were fitted to synthetic images.
 
     The client half learned to expect what its BatchNorm layers make of real images: zero mean and unit variance in
-    every channel. Normalising by the batch does the same to any images, so their activations can stand in for real ones.
+    every channel. Normalising by the batch does the same to any images, whose activations then pass for real ones.
     """
     if has_batch_norm(bench.surrogate.client) and has_batch_norm(bench.surrogate.server):
         image_format, client = bench.architecture.images, with_batch_statistics(bench.surrogate.client)

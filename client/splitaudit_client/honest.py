@@ -112,13 +112,13 @@ class HonestClient:
 
     def upload(self, epoch: int) -> Pending[Weights]:
         if self._schedule.checkpointed:
-            # The weights after a sync are the average, which the server saves. Until it has, it may need the last epoch.
+            # The server saves the weights, which are the average. Until it has, a resume needs the epoch before.
             keep = (epoch, *self._schedule.kept_epochs)
             self._checkpoints.save(epoch + 1, {"velocity": self._optimiser.velocity}, keep=keep)
         return self.connection.sync(epoch, self.model.state_dict())
 
 
 def epoch_batches(party: ClientParty, rows: int, epoch: int, steps: int) -> torch.Tensor:
-    """steps x batch row numbers. A shard smaller than a batch is used whole, and a single image twice, for BatchNorm."""
+    """steps x batch row numbers. A shard under one batch is used whole, and a lone image twice, for BatchNorm."""
     batch = max(2, min(party.training.batch_size, rows))
     return shuffled_rows(rows, steps * batch, generator_for(party.seed, epoch)).view(steps, batch)

@@ -46,7 +46,7 @@ class Engine:
 def start_engine(settings: ComputeSettings, *, processes: int = 1, threads: int | None = None) -> Iterator[Engine]:
     """Take one of `processes` equal shares of the cores. torch's global state is restored afterwards."""
     engine = Engine(settings)
-    backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)
+    backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
     precisions, earlier_threads = [backend.fp32_precision for backend in backends], torch.get_num_threads()
     budget = settings.threads or min(earlier_threads, joblib.cpu_count(), MAX_DEFAULT_THREADS)
     torch.set_num_threads(threads or max(1, budget // processes))

@@ -4,7 +4,7 @@ import copy
 import difflib
 import tomllib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -144,7 +144,7 @@ def _entry(entries: list[Any], label: str, key: str) -> Any:
 
 
 def _resolve_paths(tables: dict[str, Any], base: Path) -> None:
-    def resolve(table: object, key: str, names: Iterable[str] = ()) -> None:
+    def resolve(table: object, key: str, names: Collection[str] = ()) -> None:
         if isinstance(table, dict) and isinstance(value := table.get(key), str | PathLike) and value not in names:
             if value:
                 table[key] = str((base / Path(value).expanduser()).resolve())

@@ -1,5 +1,7 @@
 """What one attack is given: its seats, its first epoch and its images."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +25,7 @@ EARLIEST_START = 0.6  # From scratch, the paper's attacks wait for epoch 120 of 
 class Attacker:
     attack: Attack
     enrolment: AttackEnrolment
+    reachable_queries: int  # A live run may end before the budget does.
     samples: ImageSet | None
     auxiliary: Tensor | None
 
@@ -35,40 +38,45 @@ class Attacker:
             held.append(f"images from {Path(self.attack.data or '').name}")
         return AttackPlan(id=self.attack.id, holds=", ".join(held) or "no data", start_epoch=self.enrolment.start_epoch)
 
-    @property
-    def warnings(self) -> list[str]:
+    def warnings(self) -> Iterator[str]:
         attack = self.attack
-        given = {"data": (attack.data, self.auxiliary), "samples": (attack.samples, self.samples)}
-        return [
-            f"{attack.id} does not use attack.{key}, so an attacker who holds those images may do better"
-            for key, (setting, images) in given.items()
-            if setting is not None and images is None
-        ]
+        for key, setting, images in (("data", attack.data, self.auxiliary), ("samples", attack.samples, self.samples)):
+            if setting is not None and images is None:
+                yield f"{attack.id} does not use attack.{key}, so an attacker who holds those images may do better"
+        if self.reachable_queries < self.enrolment.queries:
+            yield (
+                f"{attack.id} has turns for only {self.reachable_queries:,} of its {attack.queries:,} queries, "
+                "so it may do better in a longer run"
+            )
 
 
 def enrol(attack: Attack, config: Config, dataset: Dataset, classes: int, steps_per_epoch: int) -> Attacker:
-    queries, start_epoch, rows = attack.queries if attack.sends_queries else 0, None, 1
-    reachable = queries
-    if attack.sends_queries and config.training.mode != "frozen":
-        rows = config.training.batch_size
+    live = attack.sends_queries and config.training.mode != "frozen"
+    rows = config.training.batch_size if live else 1
+    queries, least = (attack.queries, attack.least_queries(classes, rows)) if attack.sends_queries else (0, 0)
+    start_epoch, reachable = None, queries
+    if live:
         per_epoch = steps_per_epoch * rows * attack.attackers
-        start_epoch = _start_epoch(attack, config, per_epoch)
+        start_epoch = _start_epoch(attack, config, per_epoch, least)
         reachable = min(queries, (config.training.epochs - start_epoch) * per_epoch)
-    if attack.sends_queries and reachable < (least := attack.least_queries(classes, rows)):
+    if reachable < least:
         remedy = "raise its queries" if queries < least else "lower its start_epoch, or raise training.epochs"
         raise InputError(f"attack.{attack.id} needs at least {least} queries and would get {reachable}: {remedy}")
     seats = tuple(f"attacker-{attack.id}/{index}" for index in range(attack.attackers))
     enrolment = AttackEnrolment(id=attack.id, seats=seats, queries=queries, start_epoch=start_epoch)
-    return Attacker(attack, enrolment, _samples(attack, config, dataset), _auxiliary(attack, config, dataset))
+    return Attacker(
+        attack, enrolment, reachable, _samples(attack, config, dataset), _auxiliary(attack, config, dataset)
+    )
 
 
-def _start_epoch(attack: Attack, config: Config, queries_per_epoch: int) -> int:
+def _start_epoch(attack: Attack, config: Config, queries_per_epoch: int, least_queries: int) -> int:
     """By default, as late as lets it spend its budget, since the latest answers are the most useful."""
     if attack.start_epoch is not None:
         return attack.start_epoch
     epochs = config.training.epochs
     earliest = int(EARLIEST_START * epochs) if config.training.mode == "scratch" else 0
-    return max(earliest, epochs - -(-attack.queries // queries_per_epoch))
+    whole_budget, least = (epochs - math.ceil(count / queries_per_epoch) for count in (attack.queries, least_queries))
+    return max(0, min(least, max(earliest, whole_budget)))
 
 
 def _samples(attack: Attack, config: Config, dataset: Dataset) -> ImageSet | None:

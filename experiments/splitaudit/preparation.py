@@ -118,7 +118,7 @@ class _Preparation:
             architecture=self._architecture,
             trains=self._trains,
             attacks=tuple(attacker.plan for attacker in self._attackers),
-            warnings=tuple(warning for attacker in self._attackers for warning in attacker.warnings),
+            warnings=tuple(warning for attacker in self._attackers for warning in attacker.warnings()),
             environment=self._environment,
         )
         plan.write(run.root)

@@ -15,13 +15,15 @@ from splitaudit_core.settings import NonNegative, Positive
 
 GENERATOR_MILESTONES = (0.1, 0.3, 0.5)
 ROWS_PER_EPOCH = 2560
+MIN_STEPS = 500
+MIN_ROWS = 16
 
 
 class Gan(Attack):
     """Train a conditional generator to make images that the victim gives the asked label, then train on its output.
 
     The attacker holds no data. Each generated image costs one query. There is no discriminator: the loss is the
-    victim's cross-entropy, less `diversity` times how far two images of one label lie apart for their distance in noise.
+    victim's cross-entropy, less `diversity` times the ratio of image distance to noise distance in same-label pairs.
     """
 
     paper_recipe: ClassVar[dict[str, Any]] = {
@@ -50,8 +52,10 @@ class Gan(Attack):
     def _train(self, bench: Workbench, generator: ConditionalGenerator) -> None:
         oracle, total = bench.oracle, bench.oracle.remaining
         optimiser = torch.optim.Adam(generator.parameters(), fused=True)
-        for spent in bench.journal.track("training the generator", total, oracle.batch_size):
-            rows = min(oracle.batch_size, total - spent)
+        # On a small budget, more steps do more good than larger ones.
+        batch = oracle.batch_size if oracle.live else min(oracle.batch_size, max(MIN_ROWS, total // MIN_STEPS))
+        for spent in bench.journal.track("training the generator", total, batch):
+            rows = min(batch, total - spent)
             pairs = -(-rows // 2)
             labels, noise = bench.random_labels(pairs).repeat(2), _noise(bench, generator, 2 * pairs)
             inputs = generator(noise, labels)

@@ -10,7 +10,7 @@ from splitaudit_attacker.attacks.base import Attack
 from splitaudit_attacker.fitting import Batch, Examples, FitSettings, fit
 from splitaudit_attacker.statistics import estimate_statistics
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.data.images import augment, normalise, shuffled_rows
+from splitaudit_core.data.images import augment, normalise, shuffled_rows, unit_range
 from splitaudit_core.data.shapes import random_shapes
 from splitaudit_core.settings import Count
 
@@ -27,7 +27,7 @@ class GradientMatching(Attack):
 
     name: Literal["gm"] = "gm"
     latest_steps: Count | None = None
-    fit: FitSettings = FitSettings(steps=1500, learning_rate=2e-3)
+    fit: FitSettings = FitSettings(steps=1500, learning_rate=2e-3, relative_rates=True, weight_decay=0.01)
 
     def least_queries(self, classes: int, rows: int) -> int:
         return classes * rows
@@ -78,9 +78,11 @@ class GradientMatching(Attack):
 
 
 def _own_images(bench: Workbench, wanted: int) -> Tensor:
-    held = [pixels for pixels in (bench.auxiliary, bench.samples and bench.samples.pixels) if pixels is not None]
+    held = [] if bench.auxiliary is None else [bench.auxiliary]
+    if bench.samples is not None:
+        held.append(bench.samples.pixels)
     if held:
-        return held[0]
+        return held[0] if len(held) == 1 else torch.cat([unit_range(pixels) for pixels in held])
     return random_shapes(wanted, bench.architecture.images.shape, bench.generator).to(bench.engine.device)
 
 

@@ -13,7 +13,7 @@ from types import ModuleType
 
 import cloudpickle
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from splitaudit_core.errors import InputError
 from splitaudit_core.models.split import SplitModel, split
@@ -27,6 +27,7 @@ LAYOUT = "layout.pickle"
 
 def build_split(architecture: Architecture, folder: Path) -> SplitModel:
     """The model of a party's folder, cut, with random weights."""
+    model: nn.Module
     if builder := BUILT_IN.get(architecture.name):
         model = builder(channels=architecture.images.shape[0], classes=architecture.classes, width=architecture.width)
     else:
@@ -40,6 +41,11 @@ def pack_layout(model: nn.Module, user_modules: Sequence[ModuleType]) -> bytes:
     for tensor in model.state_dict(keep_vars=True).values():
         blank = torch.empty_like(tensor, device="meta")
         blanks[id(tensor)] = nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
+    for layer in model.modules():
+        for name, value in vars(layer).items():
+            # Pruning, spectral norm and weight norm leave a copy of the weight that they rebuild at each call.
+            if isinstance(value, Tensor) and {f"{name}_orig", f"{name}_v"} & layer._parameters.keys():
+                blanks[id(value)] = torch.zeros_like(value)
     for module in user_modules:
         cloudpickle.register_pickle_by_value(module)
     try:
