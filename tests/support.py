@@ -46,7 +46,7 @@ def write_config(path, config):
             if isinstance(value, dict):
                 yield from assignments(value, f"{prefix}{key}.")
             elif key != "attack":
-                yield f"{prefix}{key} = {json.dumps(value)}"
+                yield f"{prefix}{json.dumps(key)} = {json.dumps(value)}"
 
     attacks = [line for attack in config.get("attack", []) for line in ("[[attack]]", *assignments(attack))]
     path.write_text("\n".join([*assignments(config), *attacks]))

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 import splitaudit
 from support import PATIENCE, all_gone, command, descendants, identical, started, wait_until, write_config
@@ -93,6 +94,16 @@ def test_bad_input_exits_2_without_a_traceback_or_a_folder(tmp_path):
     assert done.returncode == 2
     assert done.stderr == f"error: {tmp_path / 'config.toml'}: unknown key training.epoch (is it epochs?)\n"
     assert not (tmp_path / "run").exists()
+
+
+def test_resuming_follows_the_contents_of_files_and_not_their_paths(frozen, trained_weights, tmp_path):
+    splitaudit.prepare(frozen(), tmp_path / "run")
+    weights, moved = load_file(trained_weights), tmp_path / "moved.safetensors"
+    save_file(weights, moved)
+    assert splitaudit.run(frozen(model={"weights": str(moved)}), tmp_path / "run", resume=True, progress=False).complete
+    save_file(weights | {"4.bias": weights["4.bias"] + 1}, moved)
+    with pytest.raises(splitaudit.InputError, match=r"config: model\.weights has other contents$"):
+        splitaudit.run(frozen(model={"weights": str(moved)}), tmp_path / "run", resume=True)
 
 
 def test_somebody_elses_folder_is_left_alone(config, tmp_path):

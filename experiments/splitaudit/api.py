@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from splitaudit.config import ConfigSource
     from splitaudit.results import Results
+    from splitaudit.sweeps.summary import SweepResults
 
 Folder = str | PathLike[str]
 
@@ -38,18 +39,23 @@ def run(
         RunError: The server or an honest client failed. An attack that fails is reported in the results instead.
     """
     from splitaudit.config import load_config
-    from splitaudit.display import showing_progress
-    from splitaudit.launch import launch
+    from splitaudit.experiment import conduct
     from splitaudit.preparation import prepare_run, reopen_run
     from splitaudit.runs import RunFolder
-    from splitaudit.scoring import score_run
-    from splitaudit_core.parties import occupy
 
-    settings, folder = load_config(config, overrides), RunFolder(Path(out).absolute())
-    plan = reopen_run(settings, folder.root) if resume else prepare_run(settings, folder.root)
-    parties = [folder.server, *(folder.attacker(each.id) for each in plan.attacks), folder.scorer]
-    with occupy(folder.root), showing_progress(parties, enabled=progress):
-        return score_run(folder, launch(folder, plan))
+    folder = RunFolder(Path(out).absolute())
+    plan = (reopen_run if resume else prepare_run)(load_config(config, overrides), folder.root)
+    return conduct(folder, plan, progress=progress)
+
+
+def sweep(
+    config: "ConfigSource", out: Folder, *, overrides: Iterable[str] = (), progress: bool = True
+) -> "SweepResults":
+    """Run the grid and seeds of a config's [sweep] table, skipping whatever `out` already holds."""
+    from splitaudit.sweeps.grid import expand
+    from splitaudit.sweeps.runner import run_sweep
+
+    return run_sweep(*expand(config, overrides), Path(out).absolute(), progress=progress)
 
 
 def prepare(config: "ConfigSource", out: Folder, *, overrides: Iterable[str] = ()) -> Path:

@@ -69,6 +69,20 @@ def run(
 
 
 @app.command()
+def sweep(
+    config: ConfigFile,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder, or an earlier sweep's to add to.")],
+    overrides: Overrides = None,
+) -> None:
+    """Run a grid of settings and seeds, repeating no work."""
+    from splitaudit.tables import print_sweep
+
+    print_sweep(results := api.sweep(config, out, overrides=overrides or ()), out)
+    if not results.complete:
+        raise typer.Exit(1)
+
+
+@app.command()
 def prepare(config: ConfigFile, out: Out, overrides: Overrides = None) -> None:
     """Write a folder for each party, to be started by hand."""
     for party in sorted(api.prepare(config, out, overrides=overrides or ()).glob("*/party.json")):
@@ -114,7 +128,7 @@ def _attended() -> bool:
 
 
 def _report(results: "Results", folder: Path) -> None:
-    from splitaudit.display import print_results
+    from splitaudit.tables import print_results
 
     print_results(results, folder)
     if not results.complete:

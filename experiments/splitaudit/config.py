@@ -5,9 +5,10 @@ import difflib
 import tomllib
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
@@ -28,6 +29,7 @@ from splitaudit_core.settings import (
 )
 
 ConfigSource = str | PathLike[str] | Mapping[str, Any]
+SettingsT = TypeVar("SettingsT", bound=Settings)
 
 
 class DataSettings(Settings):
@@ -58,6 +60,10 @@ class Config(Settings):
     network: NetworkSettings = NetworkSettings()
     attack: tuple[AnyAttack, ...] = ()
 
+    @property
+    def pretrained(self) -> bool:
+        return bool(self.model.weights) or self.training.epochs == 0
+
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
         mode, epochs = self.training.mode, self.training.epochs
@@ -75,33 +81,52 @@ class Config(Settings):
         return self
 
 
+@dataclass
+class ConfigTables:
+    """A config as it was written, before it is checked."""
+
+    values: dict[str, Any]
+    origin: str
+    base: Path  # What its paths are relative to.
+
+    @classmethod
+    def read(cls, source: ConfigSource, overrides: Iterable[str]) -> Self:
+        if isinstance(source, Mapping):
+            tables = cls(copy.deepcopy(dict(source)), "config", Path())
+        else:
+            tables = cls(_read_toml(Path(source)), str(source), Path(source).parent)
+        for override in overrides:
+            tables.set(*_parse_override(override))
+        return tables
+
+    def set(self, key: str, value: object) -> None:
+        """Set a dotted key. In a list, its next part is an entry's id or position, or * for every entry."""
+        *parents, name = key.split(".")
+        tables: list[Any] = [self.values]
+        for parent in parents:
+            tables = [child for table in tables for child in _children(table, parent, key)]
+        for table in tables:
+            if not isinstance(table, dict):
+                hint = f": name the entry, as in attack.craft.{name}" if isinstance(table, list) else ""
+                raise InputError(f"{key}: {'.'.join(parents)} is not a table{hint}")
+            table[name] = value
+
+    def config(self) -> Config:
+        if "sweep" in self.values:
+            raise InputError(f"{self.origin} has a [sweep] table: run it with `splitaudit sweep`")
+        _resolve_paths(self.values, self.base)
+        return self.validate(Config, self.values)
+
+    def validate(self, kind: type[SettingsT], values: dict[str, Any]) -> SettingsT:
+        try:
+            return kind.model_validate(values)
+        except ValidationError as error:
+            raise InputError("\n".join(f"{self.origin}: {_explain(kind, each)}" for each in error.errors())) from None
+
+
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     """A config from a TOML file or a mapping, with `key=value` overrides, and with every path made absolute."""
-    if isinstance(source, Mapping):
-        origin, base, tables = "config", Path(), copy.deepcopy(dict(source))
-    else:
-        origin, base, tables = str(source), Path(source).parent, _read_toml(Path(source))
-    for override in overrides:
-        _apply(tables, override)
-    _resolve_paths(tables, base)
-    try:
-        return Config.model_validate(tables)
-    except ValidationError as error:
-        raise InputError("\n".join(f"{origin}: {_explain(problem)}" for problem in error.errors())) from None
-
-
-def differences(old: Any, new: Any, key: str = "") -> list[str]:
-    """Where two dumped configs disagree, by key."""
-    if isinstance(old, list) and isinstance(new, list) and key == "attack":
-        old, new = ({entry["id"]: entry for entry in entries} for entries in (old, new))
-    if isinstance(old, dict) and isinstance(new, dict):
-        names = {**old, **new}
-        return [
-            line for name in names for line in differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
-        ]
-    if isinstance(old, dict) or isinstance(new, dict):
-        return [f"{key} was {'added' if old is None else 'removed'}"]
-    return [] if old == new else [f"{key} was {old!r} and is now {new!r}"]
+    return ConfigTables.read(source, overrides).config()
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -115,32 +140,29 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {error}") from None
 
 
-def _apply(tables: dict[str, Any], override: str) -> None:
+def _parse_override(override: str) -> tuple[str, object]:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not (key and equals):
         raise InputError(f"--set {override}: write KEY=VALUE, as in training.epochs=5")
     try:
-        value = tomllib.loads(f"value = {text}")["value"]
+        return key, tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
-        value = text  # The shell has taken the quotes off a string.
-    *parents, name = key.split(".")
-    table: Any = tables
-    for parent in parents:
-        if isinstance(table, list):
-            table = _entry(table, parent, key)
-        elif isinstance(table, dict):
-            table = table.setdefault(parent, [] if table is tables and parent == "attack" else {})
-    if not isinstance(table, dict):
-        hint = f": name the entry, as in attack.craft.{name}" if isinstance(table, list) else ""
-        raise InputError(f"--set {key}: {'.'.join(parents)} is not a table{hint}")
-    table[name] = value
+        return key, text  # The shell has taken the quotes off a string.
 
 
-def _entry(entries: list[Any], label: str, key: str) -> Any:
-    for index, entry in enumerate(entries):
-        if isinstance(entry, dict) and label in (entry.get("id", entry.get("name")), str(index)):
-            return entry
-    raise InputError(f"--set {key}: no entry has the id or position {label}")
+def _children(table: object, label: str, key: str) -> list[Any]:
+    if isinstance(table, dict):
+        return [table.setdefault(label, [] if label == "attack" else {})]
+    if not isinstance(table, list | tuple):
+        return [table]
+    entries = [
+        entry
+        for index, entry in enumerate(table)
+        if isinstance(entry, dict) and label in (entry.get("id", entry.get("name")), str(index), "*")
+    ]
+    if not entries:
+        raise InputError(f"{key}: no entry has the id or position {label}")
+    return entries
 
 
 def _resolve_paths(tables: dict[str, Any], base: Path) -> None:
@@ -160,14 +182,14 @@ def _resolve_paths(tables: dict[str, Any], base: Path) -> None:
         resolve(attack, "data", NAMED)
 
 
-def _explain(problem: ErrorDetails) -> str:
+def _explain(kind: type[Settings], problem: ErrorDetails) -> str:
     location = list(problem["loc"])
     if location[:1] == ["attack"] and len(location) > 2:
         del location[2]  # pydantic adds the attack's name after its position.
     key = ".".join(map(str, location))
     match problem["type"]:
         case "extra_forbidden":
-            close = difflib.get_close_matches(str(location[-1]), _known_keys(), n=1, cutoff=0.75)
+            close = difflib.get_close_matches(str(location[-1]), _known_keys(kind), n=1, cutoff=0.75)
             return f"unknown key {key}" + (f" (is it {close[0]}?)" if close and close[0] != location[-1] else "")
         case "union_tag_invalid":
             return (
@@ -183,6 +205,6 @@ def _explain(problem: ErrorDetails) -> str:
     return f"{key}: {message}, not {problem['input']!r}"
 
 
-def _known_keys() -> list[str]:
-    schema = Config.model_json_schema()
+def _known_keys(kind: type[Settings]) -> list[str]:
+    schema = kind.model_json_schema()
     return [key for table in (schema, *schema["$defs"].values()) for key in table["properties"]]

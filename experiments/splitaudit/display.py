@@ -1,4 +1,4 @@
-"""What a person sees: progress while parties work, and a table at the end."""
+"""Progress bars for parties at work, in this process or in others."""
 
 import json
 import threading
@@ -8,7 +8,6 @@ from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
 from rich.progress import (
     BarColumn,
@@ -19,15 +18,11 @@ from rich.progress import (
     TimeElapsedColumn,
     TimeRemainingColumn,
 )
-from rich.table import Column, Table
-from rich.text import Text
 
-from splitaudit.results import Results
 from splitaudit_core.journal import PROGRESS
 
 POLL_INTERVAL = 0.25
 LINE_INTERVAL = 15.0  # Between lines of progress, where bars cannot be drawn.
-WIDEST_TABLE = 200
 
 
 @contextmanager
@@ -92,33 +87,3 @@ class _Watcher:
 def _read(folder: Path) -> bytes | None:
     path = folder / PROGRESS
     return path.read_bytes() if path.exists() else None
-
-
-def print_results(results: Results, folder: Path) -> None:
-    console = Console(highlight=False, markup=False, emoji=False)
-    if not console.is_terminal:
-        console.width = WIDEST_TABLE
-    victim = results.victim
-    console.print(
-        f"Victim ({results.mode}, N={results.server_layers}): {victim.accuracy:.1%} accuracy on "
-        f"{victim.test_images:,} test images. Always naming one class gives {victim.majority_class:.1%}."
-    )
-    if results.attacks:
-        console.print(_attack_table(results))
-    for warning in results.warnings:
-        console.print(f"Warning: {warning}", style="yellow")
-    console.print(f"Results: {folder / 'results.json'}", soft_wrap=True)
-
-
-def _attack_table(results: Results) -> Table:
-    poisoned = results.mode != "frozen"
-    figures = ["Accuracy", "Fidelity", *(["Victim"] if poisoned else []), "Queries", "Seconds"]
-    columns = [Column(title, justify="right", no_wrap=True) for title in figures]
-    table = Table(Column("Attack", overflow="fold"), Column("Holds", overflow="fold"), *columns, box=box.SIMPLE_HEAD)
-    for attack in results.attacks:
-        cells = ["failed"]
-        if attack.status == "done":
-            shares = [attack.accuracy, attack.fidelity, *([attack.victim_accuracy] if poisoned else [])]
-            cells = [*(f"{share:.1%}" for share in shares), f"{attack.queries:,}", f"{attack.seconds:.1f}"]
-        table.add_row(*map(Text, (attack.id, attack.holds, *cells)))
-    return table

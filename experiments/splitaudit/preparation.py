@@ -11,8 +11,9 @@ from typing import Any
 import joblib
 import torch
 
-from splitaudit.config import Config, differences
+from splitaudit.config import Config
 from splitaudit.enrolment import Attacker, enrol
+from splitaudit.identity import Identity, differences, digest, identify
 from splitaudit.runs import RunFolder, RunPlan
 from splitaudit.victim import Victim, build_victim
 from splitaudit_core.data.sources import Dataset, load_dataset
@@ -43,7 +44,7 @@ def prepare_run(config: Config, out: Path) -> RunPlan:
     if out.exists() and not run.unfinished.exists() and (not out.is_dir() or any(out.iterdir())):
         advice = ", or continue it with --resume" if (out / RunPlan.file_name).exists() else ""
         raise InputError(f"{out} already exists and is never overwritten: choose another --out{advice}")
-    preparation = _Preparation(config)
+    preparation = Preparation(config)
     try:
         out.mkdir(parents=True, exist_ok=True)
         run.unfinished.touch()
@@ -57,24 +58,25 @@ def prepare_run(config: Config, out: Path) -> RunPlan:
 
 
 def reopen_run(config: Config, out: Path) -> RunPlan:
-    """The plan of the run in `out`, which must have the same config. Where none was prepared, prepare it."""
+    """The plan of the run in `out`, which must have the same config and inputs. Where none was prepared, prepare it."""
     run = RunFolder(out)
     if run.unfinished.exists() or not (out / RunPlan.file_name).exists():
         return prepare_run(config, out)
     plan = RunPlan.read(out)
-    if changes := differences(plan.config.model_dump(mode="json"), config.model_dump(mode="json")):
+    if changes := list(differences(plan.identity, Preparation(config).identity)):
         raise InputError(f"cannot resume {out} under a different config: {'; '.join(changes)}")
     return plan
 
 
-class _Preparation:
+class Preparation:
+    """A config checked against its data and model. Making one writes nothing."""
+
     def __init__(self, config: Config) -> None:
         training = config.training
         self._config = config
         self._dataset = load_dataset(config.data.source)
         self._victim = build_victim(config, self._dataset)
-        self._pretrained = bool(config.model.weights) or training.epochs == 0
-        self._trains = training.mode != "frozen" or not self._pretrained
+        self._trains = training.mode != "frozen" or not config.pretrained
         self._architecture = Architecture(
             name="own" if self._victim.layout else config.model.name,
             width=config.model.width,
@@ -93,6 +95,22 @@ class _Preparation:
         self._seats: dict[str, str] = {}
         _check_message_sizes(config, self._victim, self._dataset.shape)
 
+    @property
+    def identity(self) -> Identity:
+        sets, victim = (self._dataset.train, self._dataset.test), self._victim
+        weights = victim.model.whole.state_dict().values()
+        # A user's `build` may load weights from files that the config does not name.
+        own = [*victim.sources, *(() if self._config.model.weights else weights)]
+        return identify(
+            self._config,
+            data=digest(part for each in sets for part in (each.pixels, each.labels)),
+            model=digest(own) if victim.layout else self._config.model.name,
+            weights=digest(weights),
+            auxiliary={
+                each.attack.id: digest([each.auxiliary]) for each in self._attackers if each.auxiliary is not None
+            },
+        )
+
     def write(self, run: RunFolder) -> RunPlan:
         config = self._config
         order = torch.randperm(len(self._dataset.train), generator=generator_for(config.seed, "shards"))
@@ -104,7 +122,7 @@ class _Preparation:
             ServerParty,
             run.server,
             training=config.training,
-            pretrained=self._pretrained,
+            pretrained=config.pretrained,
             steps_per_epoch=self._steps,
             clients=[run.client(index).name for index in range(config.training.clients)],
             attacks=[attacker.enrolment for attacker in self._attackers],
@@ -115,6 +133,7 @@ class _Preparation:
         self._dataset.test.write(run.test_set)
         plan = RunPlan(
             config=config,
+            identity=self.identity,
             architecture=self._architecture,
             trains=self._trains,
             attacks=tuple(attacker.plan for attacker in self._attackers),
@@ -143,7 +162,8 @@ class _Preparation:
     def _write_party(self, kind: type[Party], folder: Path, **fields: Any) -> None:
         config = self._config
         folder.mkdir(mode=0o700)  # It holds a token or the victim's weights.
-        seed = derive_seed(config.seed, "party", folder.name)
+        # A sweep adds "@..." to an attack's id, which must not change its result.
+        seed = derive_seed(config.seed, "party", folder.name.partition("@")[0])
         party = kind(
             seed=seed, architecture=self._architecture, compute=config.compute, network=config.network, **fields
         )

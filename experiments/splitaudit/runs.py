@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from splitaudit.config import Config
+from splitaudit.identity import Identity
 from splitaudit_core.parties import Manifest
 from splitaudit_core.settings import Architecture, Settings
 from splitaudit_server.records import ServerRecords
@@ -20,6 +21,7 @@ class RunPlan(Manifest):
     folder_kind = "a run's folder"
 
     config: Config
+    identity: Identity
     architecture: Architecture
     trains: bool
     attacks: tuple[AttackPlan, ...]
@@ -42,6 +44,10 @@ class RunFolder:
     @property
     def scorer(self) -> Path:
         return self.root / "scorer"
+
+    @property
+    def results(self) -> Path:
+        return self.root / "results.json"
 
     @property
     def test_set(self) -> Path:

@@ -43,7 +43,7 @@ def score_run(run: RunFolder, failures: Mapping[str, str] | None = None) -> Resu
         warnings=[*plan.warnings, *_doubts(scorer.victim, attacks)],
     )
     _gather_metrics(run)
-    write_json(run.root / "results.json", results.model_dump(mode="json"))
+    write_json(run.results, results.model_dump(mode="json"))
     return results
 
 

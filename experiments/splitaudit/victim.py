@@ -28,26 +28,28 @@ USER_MODULE = "splitaudit_user_model"
 class Victim:
     model: SplitModel
     classes: int
-    layout: bytes | None  # For a user's own model.
+    layout: bytes | None  # For a user's own model,
+    sources: list[bytes]  # and the code that built it.
 
 
 def build_victim(config: Config, dataset: Dataset) -> Victim:
     settings, layout = config.model, None
+    sources: list[bytes] = []
     with torch.random.fork_rng([]):
         seed_layers(config.seed, "initial weights")
         if builder := BUILT_IN.get(settings.name):
             model: nn.Module = builder(channels=dataset.shape[0], classes=dataset.classes, width=settings.width)
         else:
-            model, layout = _build_own(settings.name, settings.width)
+            model, layout, sources = _build_own(settings.name, settings.width)
             if config.training.mode == "scratch":
                 reset_weights(model)  # `build` may have returned trained weights.
         if settings.weights:
             load_weights(model, read_tensors(Path(settings.weights)), settings.weights)
         halves = split(model, settings.server_layers)
-        return Victim(halves, _count_outputs(halves, dataset), layout)
+        return Victim(halves, _count_outputs(halves, dataset), layout, sources)
 
 
-def _build_own(reference: str, width: float) -> tuple[nn.Module, bytes]:
+def _build_own(reference: str, width: float) -> tuple[nn.Module, bytes, list[bytes]]:
     file, _, function = reference.rpartition(":")
     if not file:
         raise InputError(f'model.name is "{reference}": choose {", ".join(BUILT_IN)}, or write "model.py:build"')
@@ -69,7 +71,9 @@ def _build_own(reference: str, width: float) -> tuple[nn.Module, bytes]:
             raise InputError(f"model.name: {reference} returned {type(model).__name__}, not a torch.nn.Module")
         if any(map(nn.parameter.is_lazy, model.parameters())):
             raise InputError(f"model.name: {reference} has lazy layers: pass one batch through them before returning")
-        return model, pack_layout(model.to("cpu", torch.float32), list(own_modules().values()))
+        modules = [module for _, module in sorted(own_modules().items())]
+        sources = [function.encode(), *(Path(name).read_bytes() for each in modules if (name := each.__file__))]
+        return model, pack_layout(model.to("cpu", torch.float32), modules), sources
 
 
 @contextmanager

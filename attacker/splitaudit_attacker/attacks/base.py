@@ -21,7 +21,7 @@ class Attack(Settings, ABC):
     paper_recipe: ClassVar[dict[str, Any]] = {}
 
     name: str
-    id: str = Field("", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")
+    id: str = Field("", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}(@[0-9a-f]{12})?$")
     queries: Index = Field(100_000, le=MAX_QUERIES)
     data: str | None = None
     samples: Count | None = None

@@ -1,0 +1,46 @@
+"""What makes two experiments the same one: their settings, and the contents of their files wherever those lie."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from splitaudit.config import Config
+
+Identity = dict[str, Any]  # A dumped config, with attacks by id and digests in place of paths.
+
+CONTENTS = "contents:"
+
+
+def digest(parts: Iterable[Tensor | bytes]) -> str:
+    state = hashlib.sha256()
+    for part in parts:
+        state.update(part.contiguous().flatten().view(torch.uint8).numpy().data if isinstance(part, Tensor) else part)
+    return CONTENTS + state.hexdigest()
+
+
+def identify(config: Config, *, data: str, model: str, weights: str, auxiliary: Mapping[str, str]) -> Identity:
+    identity = config.model_dump(mode="json")
+    identity["data"]["source"] = data
+    identity["model"] |= {"name": model, "weights": config.model.weights and weights}
+    identity["attack"] = {entry["id"]: entry | {"data": auxiliary.get(entry["id"])} for entry in identity["attack"]}
+    return identity
+
+
+def short_name(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+    elif old == new:
+        return
+    elif any(isinstance(value, dict) or str(value).startswith(CONTENTS) for value in (old, new)):
+        yield f"{key} " + ("was added" if old is None else "was removed" if new is None else "has other contents")
+    else:
+        yield f"{key} was {old!r} and is now {new!r}"

@@ -1,0 +1,1 @@
+"""Grids of experiments that repeat no work."""

@@ -1,0 +1,167 @@
+"""Running a grid as ordinary runs, each named by what it computes so that none is done twice.
+
+Cells that differ only in their attacks form one group, whose attacks go into one run. There the server trains once and
+branches for each. Groups that need the same frozen victim get it from a run of its own.
+"""
+
+import json
+import logging
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from splitaudit.config import Config
+from splitaudit.experiment import conduct
+from splitaudit.identity import Identity, short_name
+from splitaudit.preparation import Preparation, reopen_run
+from splitaudit.results import AttackResult, Results
+from splitaudit.runs import RunFolder, RunPlan
+from splitaudit.sweeps.grid import Cell, SweepSettings
+from splitaudit.sweeps.summary import Outcome, SweepResults, summarise, write_summary
+from splitaudit_attacker.attacks import Attack
+from splitaudit_core.errors import InputError, RunError
+from splitaudit_core.parties import Manifest, occupy
+
+log = logging.getLogger(__name__)
+
+
+class SweepMarker(Manifest):
+    file_name = "sweep.json"
+    folder_kind = "a sweep's folder, and is not empty"
+
+
+@dataclass
+class _Group:
+    config: Config
+    victim_config: Config | None  # A run that trains the victim for this group and others.
+    attacks: dict[str, Attack] = field(default_factory=dict)  # By their ids within the sweep.
+    members: list[tuple[Cell, dict[str, str]]] = field(default_factory=list)  # With each own id's id in the sweep.
+
+
+def run_sweep(settings: SweepSettings, cells: Sequence[Cell], out: Path, *, progress: bool) -> SweepResults:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        SweepMarker.read(out)
+    groups = _plan(settings, cells)
+    SweepMarker().write(out)
+    outcomes: dict[int, list[Outcome]] = {}
+    with occupy(out):
+        for number, (name, group) in enumerate(groups.items(), start=1):
+            log.info("sweep: group %d of %d", number, len(groups))
+            error = _complete(group, out, out / "runs" / name, progress)
+            finished = _finished_runs(out / "runs" / name)
+            outcomes |= {id(cell): list(_outcomes(cell, ids, finished, error, out)) for cell, ids in group.members}
+        results = summarise([outcome for cell in cells for outcome in outcomes[id(cell)]])
+        write_summary(results, out)
+    return results
+
+
+def _plan(settings: SweepSettings, cells: Sequence[Cell]) -> dict[str, _Group]:
+    """Group the cells, checking every one before any runs."""
+    groups: dict[str, _Group] = {}
+    for cell in cells:
+        config, identity = cell.config, Preparation(cell.config).identity
+        victim_config = _victim_config(config, settings.train_at)
+        name = short_name([identity | {"attack": None}, victim_config and victim_config.model.server_layers])
+        if name not in groups:
+            if victim_config and settings.train_at:
+                Preparation(victim_config)
+            groups[name] = _Group(config, victim_config)
+        ids = {attack.id: _id_in_sweep(attack, identity) for attack in config.attack}
+        groups[name].attacks |= {ids[each.id]: each.model_copy(update={"id": ids[each.id]}) for each in config.attack}
+        groups[name].members.append((cell, ids))
+    return groups
+
+
+def _victim_config(config: Config, train_at: int | None) -> Config | None:
+    if config.pretrained or config.training.mode == "scratch":
+        return None
+    model = config.model.model_copy(update={"server_layers": train_at or config.model.server_layers})
+    unused = {"mode", "finetune_learning_rate"}
+    training = type(config.training).model_validate(config.training.model_dump(exclude=unused))
+    return config.model_copy(update={"model": model, "training": training, "attack": ()})
+
+
+def _id_in_sweep(attack: Attack, identity: Identity) -> str:
+    settings: dict[str, Any] = identity["attack"][attack.id]
+    if not attack.sends_queries:
+        settings = settings | dict.fromkeys(("queries", "attackers", "start_epoch"))
+    return f"{attack.id}@{short_name(settings)}"
+
+
+def _complete(group: _Group, out: Path, folder: Path, progress: bool) -> str | None:
+    """Run the group's attacks that no earlier run has finished. Returns why that failed, if it did."""
+    finished = _finished_runs(folder)
+    done = {attack.id for results in finished.values() for attack in results.attacks if attack.status == "done"}
+    pending = {name: attack for name, attack in sorted(group.attacks.items()) if name not in done}
+    if finished and not pending:
+        return None
+    config = group.config.model_copy(update={"attack": tuple(pending.values())})
+    try:
+        if group.victim_config:
+            weights = _trained_victim(group.victim_config, out, progress)
+            config = config.model_copy(update={"model": config.model.model_copy(update={"weights": str(weights)})})
+        run = RunFolder(folder / short_name(list(pending)))
+        plan = reopen_run(config, run.root)
+        _borrow_checkpoints(run, plan, finished)
+        conduct(run, plan, progress=progress)
+    except (RunError, InputError) as error:
+        log.warning("sweep: %s", error)
+        return str(error)
+    return None
+
+
+def _trained_victim(config: Config, out: Path, progress: bool) -> Path:
+    run = RunFolder(out / "victims" / short_name(Preparation(config).identity))
+    if not run.results.exists():
+        conduct(run, reopen_run(config, run.root), progress=progress)
+    return run.records.victim
+
+
+def _borrow_checkpoints(run: RunFolder, plan: RunPlan, earlier_runs: Iterable[RunFolder]) -> None:
+    """Take over the clean training of an earlier run in the group, if it kept the epochs that these attacks need."""
+    if (run.server / "checkpoints").exists():
+        return
+    for earlier in earlier_runs:
+        kept = {None, 0, *(attack.start_epoch for attack in RunPlan.read(earlier.root).attacks)}
+        if all(attack.start_epoch in kept for attack in plan.attacks):
+            # The server's come last and arrive whole, since they say that the clients' are there.
+            for source in sorted(earlier.root.glob("*/checkpoints")):
+                target = run.root / source.relative_to(earlier.root)
+                shutil.rmtree(target, ignore_errors=True)
+                shutil.copytree(source, target.with_suffix(".partial"), dirs_exist_ok=True).rename(target)
+            return
+
+
+def _finished_runs(folder: Path) -> dict[RunFolder, Results]:
+    paths = sorted(folder.glob("*/results.json"), key=lambda path: path.stat().st_mtime)
+    return {RunFolder(path.parent): Results.model_validate(json.loads(path.read_bytes())) for path in paths}
+
+
+def _outcomes(
+    cell: Cell, ids: dict[str, str], finished: dict[RunFolder, Results], error: str | None, out: Path
+) -> Iterator[Outcome]:
+    def outcome(attack_id: str, run: RunFolder | None, result: AttackResult | None = None) -> Outcome:
+        figures: dict[str, Any] = {"error": error}
+        if run and result:
+            figures = result.model_dump(include=set(Outcome.model_fields))
+        elif run:
+            figures = {"status": "done", "victim_accuracy": finished[run].victim.accuracy}
+        if run:
+            figures |= {"run": run.root.relative_to(out).as_posix(), "warnings": _warnings(finished[run], result)}
+        return Outcome(point=cell.point, seed=cell.config.seed, attack=attack_id, **figures)
+
+    if not ids:
+        yield outcome("", next(iter(finished), None))
+    # An attack that is done is never run again, so its latest result is the one that counts.
+    latest = {attack.id: (run, attack) for run, results in finished.items() for attack in results.attacks}
+    for own_id, id_in_sweep in ids.items():
+        yield outcome(own_id, *latest.get(id_in_sweep, (None, None)))
+
+
+def _warnings(results: Results, attack: AttackResult | None) -> list[str]:
+    """Those about the victim or this attack."""
+    others = [other.id for other in results.attacks if other is not attack]
+    warnings = [warning for warning in results.warnings if not any(other in warning for other in others)]
+    return [warning.replace(attack.id, attack.id.partition("@")[0]) for warning in warnings] if attack else warnings

@@ -1,0 +1,71 @@
+"""Results as tables on the terminal."""
+
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from splitaudit.results import Results
+from splitaudit.sweeps.summary import Spread, SweepResults
+
+WIDEST_TABLE = 200
+SWEEP_COLUMNS = {"Victim %": "victim_accuracy", "Accuracy %": "accuracy", "Fidelity %": "fidelity"}
+
+
+def print_results(results: Results, folder: Path) -> None:
+    console, victim = _console(), results.victim
+    console.print(
+        f"Victim ({results.mode}, N={results.server_layers}): {victim.accuracy:.1%} accuracy on "
+        f"{victim.test_images:,} test images. Always naming one class gives {victim.majority_class:.1%}."
+    )
+    if results.attacks:
+        console.print(_attack_table(results))
+    for warning in results.warnings:
+        console.print(f"Warning: {warning}", style="yellow")
+    console.print(f"Results: {folder / 'results.json'}", soft_wrap=True)
+
+
+def _attack_table(results: Results) -> Table:
+    poisoned = results.mode != "frozen"
+    figures = ["Accuracy", "Fidelity", *(["Victim"] if poisoned else []), "Queries", "Seconds"]
+    columns = [Column(title, justify="right", no_wrap=True) for title in figures]
+    table = Table(Column("Attack", overflow="fold"), Column("Holds", overflow="fold"), *columns, box=box.SIMPLE_HEAD)
+    for attack in results.attacks:
+        cells = ["failed"]
+        if attack.status == "done":
+            shares = [attack.accuracy, attack.fidelity, *([attack.victim_accuracy] if poisoned else [])]
+            cells = [*(f"{share:.1%}" for share in shares), f"{attack.queries:,}", f"{attack.seconds:.1f}"]
+        table.add_row(*map(Text, (attack.id, attack.holds, *cells)))
+    return table
+
+
+def print_sweep(results: SweepResults, folder: Path) -> None:
+    console = _console()
+    labels = [Column(Text(title), overflow="fold") for title in (*results.rows[0].point, "Attack")]
+    figures = [Column(title, justify="right", no_wrap=True) for title in ("Seeds", *SWEEP_COLUMNS)]
+    table = Table(*labels, *figures, box=box.SIMPLE_HEAD)
+    for row in results.rows:
+        seeds = f"{row.seeds} ({row.failed} failed)" if row.failed else row.seeds
+        shares = [_percentage(row.figures.get(name)) for name in SWEEP_COLUMNS.values()]
+        table.add_row(*(Text(str(cell)) for cell in (*row.point.values(), row.attack, seeds, *shares)))
+    console.print(table)
+    for warning in dict.fromkeys(
+        text for each in results.outcomes for text in each.warnings or filter(None, [each.error])
+    ):
+        console.print(f"Warning: {warning}", style="yellow")
+    console.print(f"Results: {folder / 'summary.csv'}", soft_wrap=True)
+
+
+def _percentage(share: Spread | None) -> str:
+    if share is None:
+        return ""
+    return f"{100 * share.mean:.1f}" + ("" if share.std is None else f" ± {100 * share.std:.1f}")
+
+
+def _console() -> Console:
+    console = Console(highlight=False, markup=False, emoji=False)
+    if not console.is_terminal:
+        console.width = WIDEST_TABLE
+    return console
