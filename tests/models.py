@@ -1,5 +1,6 @@
 """Models as a user would bring them."""
 
+import torch
 from torch import nn
 
 from splitaudit_core.models.vgg import vgg11
@@ -35,3 +36,30 @@ def flat_with_batch_norm():
 def wide():
     """Its client half, and a batch of its activations, are each over gRPC's default limit of 4 MiB."""
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 40_000), nn.ReLU(), nn.Linear(40_000, 10))
+
+
+class View(nn.Module):
+    def forward(self, maps):
+        return maps.view(maps.size(0), -1)
+
+
+class Shuffle(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.register_buffer("order", torch.arange(size).flip(0))
+
+    def forward(self, values):
+        return values[:, self.order]
+
+
+def awkward():
+    """A layer that needs the default memory layout, a table of indices, and a weight that is rebuilt at each call."""
+    body = (
+        nn.Conv2d(3, 32, 3, padding=1),
+        nn.BatchNorm2d(32),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Conv2d(32, 32, 3, padding=1),
+    )
+    head = nn.utils.spectral_norm(nn.Linear(512, 32)), nn.BatchNorm1d(32), nn.ReLU(), Shuffle(32), nn.Linear(32, 10)
+    return nn.Sequential(*body, nn.ReLU(), View(), *head)

@@ -13,7 +13,7 @@ import models
 import splitaudit
 from splitaudit_attacker.attacks.softtrain import soft_labels
 from splitaudit_server.layers import FrozenLayers
-from support import PATIENCE, address_of, command, identical, serve_in_thread, started, wait_until
+from support import PATIENCE, address_of, command, identical, serve_in_thread, started, train_in_threads, wait_until
 
 BUDGET = 8000
 FIT = {"steps": 200, "cache": 2000}
@@ -151,3 +151,29 @@ def test_an_attack_scores_the_same_alone_and_in_a_list(frozen, tmp_path):
     splitaudit.run(frozen(gan), tmp_path / "alone", progress=False)
     splitaudit.run(frozen(entry("craft", queries=200, fit={"steps": 5}), gan), tmp_path / "listed", progress=False)
     assert identical(*(tmp_path / run / "attacker-gan" / "surrogate.safetensors" for run in ("alone", "listed")))
+
+
+def test_attacks_cope_with_a_users_awkward_layers(config, inputs, tmp_path):
+    arrays = {
+        name: array[..., None].repeat(3, 3) if name[0] == "x" else array
+        for name, array in np.load(inputs / "digits.npz").items()
+    }
+    np.savez(tmp_path / "colour.npz", **arrays)
+    settings = config(
+        data={"source": str(tmp_path / "colour.npz")},
+        model={"name": "awkward", "server_layers": 2},
+        compute={"precision": "auto"},
+        training={"epochs": 3},
+    )
+    train_in_threads(settings, tmp_path / "victim")
+    settings["model"]["weights"] = str(tmp_path / "victim" / "server" / "victim.safetensors")
+    results = attack_in_threads(settings | {"attack": [entry("train"), entry("gan", queries=1000)]}, tmp_path / "run")
+    assert results["train"].fidelity > 0.75
+    assert results["gan"].status == "done"
+
+
+def test_more_samples_get_a_longer_fit(frozen, tmp_path):
+    attack = {"name": "train", "samples": 1440, "fit": {"batch_size": 32}}
+    attack_in_threads(frozen(attack, model={"server_layers": 1}), tmp_path / "run")
+    last = json.loads((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()[-1])
+    assert last["step"] + 1 == 20 * 1440 // 32

@@ -164,3 +164,35 @@ def test_weights_that_do_not_fit_are_explained(frozen, trained_weights, tmp_path
 def test_a_reparametrised_weight_stays_out_of_the_layout(wrap):
     layer = wrap(nn.Linear(8, 8))
     assert layer.weight.detach().numpy().tobytes()[:16] not in pack_layout(nn.Sequential(layer), [])
+
+
+def test_weights_that_a_class_loads_from_a_global_stay_out_of_the_layout():
+    trained = nn.Linear(8, 8).state_dict()
+
+    class Head(nn.Linear):
+        def __init__(self):
+            super().__init__(8, 8)
+            self.load_state_dict(trained)
+
+    layout = pack_layout(nn.Sequential(Head()), [])
+    assert [value.numpy().tobytes()[:16] in layout for value in trained.values()] == [False, False]
+
+
+def test_normalisation_layers_do_not_count_towards_n():
+    model = nn.Sequential(
+        nn.Conv2d(1, 2, 1), nn.Conv2d(2, 2, 1), nn.LayerNorm([2, 4, 4]), nn.Flatten(), nn.Linear(32, 3)
+    )
+    assert next(split(model, 2).server.named_children())[0] == "1"
+
+
+def test_classes_from_another_folder_travel_with_the_layout(config, tmp_path):
+    (tmp_path / "own_blocks.py").write_text(OWN_BLOCKS)
+    (model := tmp_path / "nested" / "model.py").parent.mkdir()
+    model.write_text(f"import sys\nsys.path.append({str(tmp_path)!r})\n{PRETRAINED}")
+    run = splitaudit.prepare(
+        config(model={"name": f"{model}:build", "server_layers": 2}, attack=[{"name": "gm"}]), tmp_path / "run"
+    )
+    (tmp_path / "own_blocks.py").unlink()
+    server = build_split(AttackerParty.read(run / "attacker-gm").architecture, run / "attacker-gm").server
+    assert server(torch.rand(2, 144)).shape == (2, 10)
+    assert "in place of the buffer 4.offset" in (run / "run.json").read_text()

@@ -1,5 +1,6 @@
 """The server as a client sees it."""
 
+import socket
 import time
 
 import grpc
@@ -19,7 +20,7 @@ from splitaudit_core.wire import splitaudit_pb2 as pb
 from splitaudit_core.wire import splitaudit_pb2_grpc as stubs
 from splitaudit_core.wire.codec import decode_weights
 from splitaudit_server.records import ServerRecords
-from support import PATIENCE, address_of, command, connect, identical, serve_in_thread, started, token_of
+from support import PATIENCE, address_of, command, connect, identical, in_thread, serve_in_thread, started, token_of
 
 ACTIVATIONS = torch.rand(4, 32, 4, 4, generator=torch.Generator().manual_seed(0))
 LABELS = torch.tensor([0, 3, 9, 3])
@@ -183,3 +184,17 @@ def test_the_server_stays_on_loopback_unless_told(frozen, tmp_path):
     run = splitaudit.prepare(frozen(), tmp_path / "run")
     with pytest.raises(splitaudit.InputError, match="--insecure"):
         splitaudit.server(run / "server", listen="0.0.0.0:0")
+
+
+def test_a_client_may_start_before_the_server_but_does_not_wait_for_ever(frozen, tmp_path):
+    run = splitaudit.prepare(frozen({"name": "gan"}), tmp_path / "run")
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        address = f"127.0.0.1:{placeholder.getsockname()[1]}"
+    with connect(run / "attacker-gan", address, deadline=0.3) as impatient:
+        assert f"no server at {address} for 0.3 s" in refusal(impatient.join())[1]
+    with connect(run / "attacker-gan", address) as attacker:
+        session = attacker.join()
+        server = in_thread(splitaudit.server, run / "server", listen=address, progress=False)
+        assert session().name == "frozen"
+        attacker.complete()
+    server.result(PATIENCE)

@@ -9,7 +9,17 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import splitaudit
-from support import PATIENCE, all_gone, command, descendants, identical, started, wait_until, write_config
+from support import (
+    PATIENCE,
+    all_gone,
+    command,
+    descendants,
+    identical,
+    started,
+    train_in_threads,
+    wait_until,
+    write_config,
+)
 
 QUICK_GAN = {"name": "gan", "queries": 500, "fit": {"steps": 20, "cache": 200}}
 
@@ -52,10 +62,18 @@ def test_a_killed_client_is_named_and_the_run_resumes_to_the_same_result(config,
         splitaudit.run(file, run)
     with pytest.raises(splitaudit.InputError, match=r"attack\.gan\.queries was 500 and is now 7"):
         splitaudit.run(file, run, resume=True, overrides=["attack.gan.queries=7"])
-    assert command("run", file, "--out", run, "--resume").returncode == 0
+    assert command("run", file, "--out", run, "--resume", "--set", "network.deadline=99").returncode == 0
+    assert json.loads((run / "client-0" / "party.json").read_text())["network"]["deadline"] == 99
     splitaudit.run(file, tmp_path / "unbroken", progress=False)
     for weights in ("victim.safetensors", "attacker-gan/surrogate.safetensors"):
         assert identical(run / weights, tmp_path / "unbroken" / weights)
+
+
+def test_a_run_killed_after_its_last_checkpoint_resumes(config, tmp_path):
+    weights = train_in_threads(settings := config(training={"clients": 1, "epochs": 1}), tmp_path / "run")
+    (tmp_path / "run" / "server" / "victim.safetensors").unlink()
+    splitaudit.run(settings, tmp_path / "run", resume=True, progress=False)
+    assert identical(weights, tmp_path / "run" / "victim.safetensors")
 
 
 def test_a_killed_attack_fails_alone_and_alone_runs_again(frozen, tmp_path):

@@ -27,7 +27,8 @@ Loss = Callable[..., Tensor]  # (module, *batch) -> scalar
 
 class FitSettings(Settings):
     steps: Count = 400
-    epochs: Count | None = None  # Passes over the attack's data, in place of `steps`.
+    min_epochs: Index = 5  # Passes over the attack's data, where `steps` would give fewer.
+    epochs: Count | None = None  # Exactly this many passes, in place of both.
     batch_size: BatchSize = 128
     optimizer: Literal["adamw", "sgd"] = "adamw"
     learning_rate: Positive = 1e-3
@@ -57,6 +58,7 @@ PAPER_FIT = {
 class Examples:
     rows: int  # In one epoch.
     batch: Callable[[Tensor], Batch]  # From row numbers.
+    images: int | None = None  # Where several rows come from one image, `min_epochs` counts images.
 
     @classmethod
     def stored(cls, *columns: Tensor) -> "Examples":
@@ -66,7 +68,10 @@ class Examples:
 def fit(bench: Workbench, module: nn.Module, examples: Examples, loss: Loss, settings: FitSettings) -> None:
     """Train `module` in place, in whichever mode the caller has put it."""
     batch_size = max(2, min(settings.batch_size, examples.rows))
-    steps = settings.epochs * -(-examples.rows // batch_size) if settings.epochs else settings.steps
+    if settings.epochs:
+        steps = settings.epochs * math.ceil(examples.rows / batch_size)
+    else:
+        steps = max(settings.steps, settings.min_epochs * (examples.images or examples.rows) // batch_size)
     order = shuffled_rows(examples.rows, steps * batch_size, bench.generator).view(steps, batch_size)
     optimiser = _optimiser(module.requires_grad_(), settings)
     for layer in module.modules():

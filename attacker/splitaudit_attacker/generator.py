@@ -32,4 +32,4 @@ class ConditionalGenerator(nn.Module):
         )
 
     def forward(self, noise: Tensor, labels: Tensor) -> Tensor:
-        return self.layers(torch.cat([noise, self.embedding(labels)], dim=1))
+        return self.layers(torch.cat([noise, self.embedding(labels)], dim=1)).contiguous()

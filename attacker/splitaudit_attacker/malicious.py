@@ -34,7 +34,6 @@ def run_attacker(folder: Path, address: str, *, threads: int | None = None) -> P
         stack.enter_context(occupy(folder))
         engine = stack.enter_context(start_engine(party.compute, threads=threads))
         connections = [stack.enter_context(Connection(address, token, party.network)) for token in party.tokens]
-        (folder / METRICS).unlink(missing_ok=True)  # An interrupted attack starts again from its beginning.
         seed_layers(party.seed)
         surrogate = build_split(party.architecture, folder)
         engine.place(surrogate.whole)
@@ -42,6 +41,7 @@ def run_attacker(folder: Path, address: str, *, threads: int | None = None) -> P
         sessions = [session for reply in [each.join() for each in connections] if (session := reply()) is not None]
         if len(sessions) < len(connections):
             raise RunError(f"the server has no session left for {attack.id}")
+        (folder / METRICS).unlink(missing_ok=True)  # An interrupted attack starts again from its beginning.
         started = time.monotonic()
         oracle = open_oracle(surrogate.client, engine, connections, sessions)
         log.info("%s joined with %d queries to spend", attack.id, oracle.remaining)

@@ -22,6 +22,7 @@ T = TypeVar("T")
 Pending = Callable[[], T]  # Call it to wait for the reply.
 
 RETRY_PAUSE = 0.1
+MAX_RETRIES = 1000
 FAREWELL_TIMEOUT = 5.0
 
 
@@ -79,16 +80,27 @@ class Connection:
         first_attempt = method.future(request, metadata=self._metadata)
 
         def wait() -> T:
-            attempt, expiry = first_attempt, None
-            while (error := attempt.exception()) is not None:
-                expiry = expiry or time.monotonic() + self._network.deadline
-                if error.code() != grpc.StatusCode.UNAVAILABLE or time.monotonic() > expiry:
-                    raise self._explain(error)
-                time.sleep(RETRY_PAUSE)
+            attempt = first_attempt
+            for _ in range(MAX_RETRIES):
+                if attempt.code() != grpc.StatusCode.UNAVAILABLE or not self._reconnect():
+                    break
                 attempt = method.future(request, metadata=self._metadata)
+            if (error := attempt.exception()) is not None:
+                raise self._explain(error)
             return read(attempt.result())
 
         return wait
+
+    def _reconnect(self) -> bool:
+        time.sleep(RETRY_PAUSE)
+        ready = grpc.channel_ready_future(self._channel)
+        try:
+            ready.result(self._network.deadline)
+        except grpc.FutureTimeoutError:
+            return False
+        finally:
+            ready.cancel()
+        return True
 
     def _explain(self, error: grpc.RpcError) -> Refused:
         status, reason = error.code(), error.details()

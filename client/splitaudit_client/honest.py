@@ -44,7 +44,8 @@ def run_clients(folders: Sequence[Path], address: str, *, threads: int | None = 
             while (schedule := _join(clients)) is not None:
                 _train(clients, schedule, Journal(folders[0]))
         except Refused as refusal:
-            if refusal.status == StatusCode.OUT_OF_RANGE or "NaN or infinity" in str(refusal):
+            # An honest client's shapes and labels are right, so only its values can be wrong.
+            if refusal.status in (StatusCode.OUT_OF_RANGE, StatusCode.INVALID_ARGUMENT):
                 raise RunError(f"training diverged: lower the learning rate ({refusal})") from None
             raise
 

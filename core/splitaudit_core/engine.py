@@ -35,7 +35,7 @@ class Engine:
         """Move a module to the device, in the faster memory layout where that is safe."""
         module.to(self.device)
         # A layer of the user's own may call Tensor.view, which needs the default layout.
-        if all(type(layer).__module__.startswith(("torch.nn.", "splitaudit")) for layer in module.modules()):
+        if all(type(layer).__module__.startswith(("torch.nn.", "splitaudit_attacker.")) for layer in module.modules()):
             for parameter in module.parameters():
                 if parameter.dim() == 4:
                     parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)

@@ -50,7 +50,9 @@ def convolve(maps: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
     result = (from_tiles @ products).view(side, side, rows, -1)
     if bias is not None:
         result = result + bias
-    return result.permute(2, 3, 0, 1).contiguous(memory_format=torch.channels_last)
+    # As in torch's own kernels, channels come last in memory only if they did in an argument.
+    layout = torch.contiguous_format if maps.is_contiguous() and kernel.is_contiguous() else torch.channels_last
+    return result.permute(2, 3, 0, 1).contiguous(memory_format=layout)
 
 
 @cache

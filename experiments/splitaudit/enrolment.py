@@ -25,7 +25,8 @@ EARLIEST_START = 0.6  # From scratch, the paper's attacks wait for epoch 120 of 
 class Attacker:
     attack: Attack
     enrolment: AttackEnrolment
-    reachable_queries: int  # A live run may end before the budget does.
+    reachable_queries: int  # A live run may end before the budget does,
+    idle_epochs: int  # or go on after it.
     samples: ImageSet | None
     auxiliary: Tensor | None
 
@@ -48,24 +49,30 @@ class Attacker:
                 f"{attack.id} has turns for only {self.reachable_queries:,} of its {attack.queries:,} queries, "
                 "so it may do better in a longer run"
             )
+        if self.idle_epochs:
+            yield (
+                f"{attack.id} spends its queries {self.idle_epochs} epochs before training ends, "
+                "so it may do better with a later start_epoch"
+            )
 
 
 def enrol(attack: Attack, config: Config, dataset: Dataset, classes: int, steps_per_epoch: int) -> Attacker:
     live = attack.sends_queries and config.training.mode != "frozen"
     rows = config.training.batch_size if live else 1
     queries, least = (attack.queries, attack.least_queries(classes, rows)) if attack.sends_queries else (0, 0)
-    start_epoch, reachable = None, queries
+    start_epoch, reachable, idle = None, queries, 0
     if live:
         per_epoch = steps_per_epoch * rows * attack.attackers
         start_epoch = _start_epoch(attack, config, per_epoch, least)
         reachable = min(queries, (config.training.epochs - start_epoch) * per_epoch)
+        idle = config.training.epochs - start_epoch - math.ceil(reachable / per_epoch)
     if reachable < least:
         remedy = "raise its queries" if queries < least else "lower its start_epoch, or raise training.epochs"
         raise InputError(f"attack.{attack.id} needs at least {least} queries and would get {reachable}: {remedy}")
     seats = tuple(f"attacker-{attack.id}/{index}" for index in range(attack.attackers))
     enrolment = AttackEnrolment(id=attack.id, seats=seats, queries=queries, start_epoch=start_epoch)
     return Attacker(
-        attack, enrolment, reachable, _samples(attack, config, dataset), _auxiliary(attack, config, dataset)
+        attack, enrolment, reachable, idle, _samples(attack, config, dataset), _auxiliary(attack, config, dataset)
     )
 
 

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from splitaudit.processes import Child, Children
 from splitaudit.runs import RunFolder, RunPlan
 from splitaudit_client.connection import Connection
 from splitaudit_core.errors import RunError
 from splitaudit_core.parties import AttackerParty
+from splitaudit_server.records import STOPPED
 
 POLL_INTERVAL = 0.05
 SETTLING_TIME = 0.5
@@ -21,12 +23,13 @@ def launch(run: RunFolder, plan: RunPlan) -> dict[str, str]:
         return {}
     with Children() as children:
         supervisor = _Supervisor(run, children)
-        supervisor.start_server()
+        if not supervisor.start_server():
+            return {}
         if plan.trains and (not trained or any(attack.start_epoch is not None for attack in attacks)):
             supervisor.start_clients(plan.config.training.clients, plan.config.compute.clients_per_process)
         # One at a time, so that each has the same threads, and so the same result, whatever else is in the list.
         failures = {attack.id: failure for attack in attacks if (failure := supervisor.run_attack(attack.id))}
-        supervisor.wait_for_all()
+        supervisor.wait_for_server()
     return failures
 
 
@@ -36,13 +39,15 @@ class _Supervisor:
         self._essential: list[Child] = []
         self._address = ""
 
-    def start_server(self) -> None:
+    def start_server(self) -> bool:
+        """False if it found nothing left to serve, and has exited."""
         records = self._run.records
         records.address.unlink(missing_ok=True)
         self._essential.append(server := self._start("server", "server", self._run.server, "--listen", "127.0.0.1:0"))
         self._wait_until(lambda: records.address.exists() or server.status is not None)
-        if records.address.exists():
+        with suppress(FileNotFoundError):
             self._address = records.address.read_text(encoding="utf-8")
+        return bool(self._address)
 
     def start_clients(self, clients: int, per_process: int) -> None:
         folders = [self._run.client(index) for index in range(clients)]
@@ -63,8 +68,8 @@ class _Supervisor:
                 connection.give_up()
         return attacker.failure()
 
-    def wait_for_all(self) -> None:
-        self._wait_until(lambda: all(child.status == 0 for child in self._essential))
+    def wait_for_server(self) -> None:
+        self._wait_until(lambda: self._essential[0].status == 0)
 
     def _start(self, name: str, *arguments: object) -> Child:
         self._children.append(child := Child(name, arguments, self._run.log(name)))
@@ -75,7 +80,7 @@ class _Supervisor:
             if self._failed():
                 time.sleep(SETTLING_TIME)  # One failure brings down others, and the cause may be the last to exit.
                 reasons = [child.failure() for child in self._failed()]
-                causes = [reason for reason in reasons if "the server has stopped" not in reason] or reasons
+                causes = [reason for reason in reasons if STOPPED not in reason] or reasons
                 raise RunError("\n".join(causes[:3]))
             if not met:
                 time.sleep(POLL_INTERVAL)

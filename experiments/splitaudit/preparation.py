@@ -1,5 +1,6 @@
 """Turning a config into one folder for each party, holding only what that party may know."""
 
+import json
 import math
 import platform
 import secrets
@@ -19,7 +20,7 @@ from splitaudit.victim import Victim, build_victim
 from splitaudit_core.data.sources import Dataset, load_dataset
 from splitaudit_core.engine import Engine
 from splitaudit_core.errors import InputError
-from splitaudit_core.files import write_bytes, write_tensors
+from splitaudit_core.files import write_bytes, write_json, write_tensors
 from splitaudit_core.models.architecture import LAYOUT
 from splitaudit_core.parties import (
     AUXILIARY_DATA,
@@ -29,6 +30,7 @@ from splitaudit_core.parties import (
     ClientParty,
     Party,
     ServerParty,
+    occupy,
 )
 from splitaudit_core.seeds import derive_seed, generator_for
 from splitaudit_core.settings import Architecture, ImageFormat
@@ -65,6 +67,11 @@ def reopen_run(config: Config, out: Path) -> RunPlan:
     plan = RunPlan.read(out)
     if changes := list(differences(plan.identity, Preparation(config).identity)):
         raise InputError(f"cannot resume {out} under a different config: {'; '.join(changes)}")
+    if plan.config.network != config.network:
+        with occupy(out):
+            for path in out.glob(f"*/{Party.file_name}"):
+                write_json(path, json.loads(path.read_bytes()) | {"network": config.network.model_dump()})
+            (plan := plan.model_copy(update={"config": config})).write(out)
     return plan
 
 
@@ -137,7 +144,7 @@ class Preparation:
             architecture=self._architecture,
             trains=self._trains,
             attacks=tuple(attacker.plan for attacker in self._attackers),
-            warnings=tuple(warning for attacker in self._attackers for warning in attacker.warnings()),
+            warnings=(*self._victim.warnings(), *(text for each in self._attackers for text in each.warnings())),
             environment=self._environment,
         )
         plan.write(run.root)

@@ -40,7 +40,7 @@ def score_run(run: RunFolder, failures: Mapping[str, str] | None = None) -> Resu
         server_layers=plan.architecture.server_layers,
         victim=scorer.victim,
         attacks=attacks,
-        warnings=[*plan.warnings, *_doubts(scorer.victim, attacks)],
+        warnings=[*plan.warnings, *scorer.warnings, *_doubts(scorer.victim, attacks)],
     )
     _gather_metrics(run)
     write_json(run.results, results.model_dump(mode="json"))
@@ -53,6 +53,7 @@ class _Scorer:
         self._test = ImageSet.read(run.test_set, engine.device)
         self._model = build_split(plan.architecture, run.scorer)
         engine.place(self._model.whole).eval()
+        self.warnings: list[str] = []
         self._encoded_by: Weights = {}
         self._activations: list[Tensor] = []
         self._victim_labels = self._predict(run.records.victim, "the victim")
@@ -77,6 +78,8 @@ class _Scorer:
             labels, seconds = self._predict(folder / SURROGATE, plan.id), attack_seconds(folder)
         except (InputError, RunError, OSError) as error:
             return result.model_copy(update={"error": str(error)})
+        if len(labels.unique()) == 1:
+            self.warnings.append(f"the surrogate of {plan.id} names one class for every image: its fit may have failed")
         figures = {
             "status": "done",
             "accuracy": _share(labels, self._test.labels),

@@ -3,7 +3,7 @@
 import importlib.util
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +18,7 @@ from splitaudit_core.errors import InputError
 from splitaudit_core.files import read_tensors
 from splitaudit_core.models.architecture import BUILT_IN, pack_layout
 from splitaudit_core.models.split import SplitModel, split
-from splitaudit_core.models.weights import load_weights, reset_weights
+from splitaudit_core.models.weights import load_weights, own_buffers, reset_weights
 from splitaudit_core.seeds import seed_layers
 
 USER_MODULE = "splitaudit_user_model"
@@ -30,6 +30,13 @@ class Victim:
     classes: int
     layout: bytes | None  # For a user's own model,
     sources: list[bytes]  # and the code that built it.
+
+    def warnings(self) -> Iterator[str]:
+        if wiped := [name for name, value in own_buffers(self.model.server).items() if value.is_floating_point()]:
+            yield (
+                f"attackers get ones in place of the buffer {wiped[0]}, as it may have been learned. If it is a "
+                "constant of the architecture, register it with persistent=False, and they may do better"
+            )
 
 
 def build_victim(config: Config, dataset: Dataset) -> Victim:
@@ -71,31 +78,40 @@ def _build_own(reference: str, width: float) -> tuple[nn.Module, bytes, list[byt
             raise InputError(f"model.name: {reference} returned {type(model).__name__}, not a torch.nn.Module")
         if any(map(nn.parameter.is_lazy, model.parameters())):
             raise InputError(f"model.name: {reference} has lazy layers: pass one batch through them before returning")
-        modules = [module for _, module in sorted(own_modules().items())]
-        sources = [function.encode(), *(Path(name).read_bytes() for each in modules if (name := each.__file__))]
+        modules = list(own_modules(type(layer).__module__ for layer in model.modules()).values())
+        sources = [
+            function.encode(),
+            *(Path(name).read_bytes() for each in modules if (name := vars(each).get("__file__"))),
+        ]
         return model, pack_layout(model.to("cpu", torch.float32), modules), sources
 
 
 @contextmanager
-def _importing_from(folder: Path) -> Iterator[Callable[[], dict[str, ModuleType]]]:
-    """Let a user's file import its neighbours, and forget them afterwards. Yields a function that lists them."""
-    earlier = set(sys.modules)
+def _importing_from(folder: Path) -> Iterator[Callable[[Iterable[str]], dict[str, ModuleType]]]:
+    """Let a user's file import its neighbours, and forget them afterwards.
 
-    def own_modules() -> dict[str, ModuleType]:
+    Yields a function that lists the modules, new or named, that lie where other processes will not look.
+    """
+    earlier_modules, earlier_path = set(sys.modules), list(sys.path)
+
+    def own_modules(named: Iterable[str]) -> dict[str, ModuleType]:
+        roots = {folder, *(Path(entry).resolve() for entry in sys.path if entry not in earlier_path)}
+
         def is_own(top_level: str) -> bool:
-            module = sys.modules.get(top_level)
-            places = getattr(module, "__path__", None) or [getattr(module, "__file__", None)]
-            return any(place and Path(place).parent == folder for place in places)
+            attributes = getattr(sys.modules.get(top_level), "__dict__", {})
+            places = attributes.get("__path__") or [attributes.get("__file__")]
+            return any(place and Path(place).resolve().parent in roots for place in places)
 
-        return {name: sys.modules[name] for name in set(sys.modules) - earlier if is_own(name.partition(".")[0])}
+        candidates = (set(sys.modules) - earlier_modules) | (set(named) - {"__main__"})
+        return {name: sys.modules[name] for name in sorted(candidates) if is_own(name.partition(".")[0])}
 
     sys.path.insert(0, str(folder))
     try:
         yield own_modules
     finally:
-        for name in own_modules():
+        for name in own_modules(()):
             del sys.modules[name]
-        sys.path.remove(str(folder))
+        sys.path[:] = earlier_path
 
 
 @torch.no_grad()

@@ -71,8 +71,10 @@ def _differentiate(
     try:
         with arithmetic():
             logits = module(activations.to(torch.float32, copy=True))  # A copy, as the first layer may work in place.
-    except ValueError as error:  # BatchNorm, given one value for each channel.
-        raise Refusal(StatusCode.INVALID_ARGUMENT, f"{len(activations)} row is too few to learn from") from error
+    except ValueError:
+        if len(activations) > 1:
+            raise
+        raise Refusal(StatusCode.INVALID_ARGUMENT, "BatchNorm needs more than one row") from None
     loss = F.cross_entropy(logits.float(), step.labels.to(device))
     gradient, *weight_gradients = torch.autograd.grad(loss, [activations, *weights], materialize_grads=True)
     if not all_finite(loss, gradient):

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from splitaudit_core.files import write_json
 
+STOPPED = "the server has stopped"  # What waiting clients are told, and then log.
+
 
 class ServerRecords:
     def __init__(self, folder: Path) -> None:

@@ -15,7 +15,7 @@ from splitaudit_core.seeds import seed_layers
 from splitaudit_core.wire import splitaudit_pb2 as pb
 from splitaudit_server.calls import Join, Leave, Refusal, Step
 from splitaudit_server.layers import FrozenLayers
-from splitaudit_server.records import ServerRecords
+from splitaudit_server.records import STOPPED, ServerRecords
 from splitaudit_server.service import Service, listening
 from splitaudit_server.switchboard import Seat, Switchboard
 from splitaudit_server.training import Course, TrainingSession
@@ -43,7 +43,7 @@ def serve(folder: Path, address: str, *, insecure: bool = False, threads: int | 
                 _Programme(Venue(folder, party, engine, Journal(folder), board, shape), records).run()
             finally:
                 records.address.unlink(missing_ok=True)
-                board.close("the server has stopped")
+                board.close(STOPPED)
 
 
 def _seats(party: ServerParty, records: ServerRecords) -> Iterator[Seat]:

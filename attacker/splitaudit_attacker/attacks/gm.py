@@ -27,7 +27,9 @@ class GradientMatching(Attack):
 
     name: Literal["gm"] = "gm"
     latest_steps: Count | None = None
-    fit: FitSettings = FitSettings(steps=1500, learning_rate=2e-3, relative_rates=True, weight_decay=0.01)
+    fit: FitSettings = FitSettings(
+        steps=1500, min_epochs=15, learning_rate=2e-3, relative_rates=True, weight_decay=0.01
+    )
 
     def least_queries(self, classes: int, rows: int) -> int:
         return classes * rows
@@ -50,7 +52,8 @@ class GradientMatching(Attack):
 
         # A frozen victim answers in eval mode, where no row's gradient depends on another row. So must the surrogate.
         estimate_statistics(server, activations[:1024])
-        fit(bench, server.eval(), Examples(len(activations) * classes, pairs), mismatch, self.fit)
+        examples = Examples(len(activations) * classes, pairs, images=len(activations))
+        fit(bench, server.eval(), examples, mismatch, self.fit)
 
     def _collect(self, bench: Workbench) -> tuple[Tensor, Tensor]:
         """Activations and their gradients for every label, from the latest steps."""

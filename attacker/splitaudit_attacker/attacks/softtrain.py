@@ -1,5 +1,6 @@
 """SoftTrain-ME."""
 
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from splitaudit_attacker.attacks.base import Attack
-from splitaudit_attacker.attacks.train import SAMPLE_FIT, sample_examples, sample_views
+from splitaudit_attacker.attacks.train import MIN_VIEWS, SAMPLE_FIT, sample_examples, sample_views
 from splitaudit_attacker.fitting import Batch, Examples, FitSettings, fit_classifier
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.settings import Share
@@ -35,9 +36,9 @@ class SoftTrain(Attack):
         activations, targets = self._collect(bench)
         examples = Examples.stored(activations, targets)
         # Views that the budget could not buy still help, with hard labels.
-        if not self.fit.cache or len(targets) < max(self.fit.cache, len(bench.samples)):
-            examples = _together(examples, sample_examples(bench, self.fit.cache), self.fit.cache)
-        fit_classifier(bench, bench.surrogate.server, examples, self.fit)
+        if not self.fit.cache or len(targets) < (wanted := max(self.fit.cache, MIN_VIEWS * len(bench.samples))):
+            examples = _together(examples, sample_examples(bench, self.fit.cache), wanted if self.fit.cache else 0)
+        fit_classifier(bench, bench.surrogate.server, replace(examples, images=len(bench.samples)), self.fit)
 
     def _collect(self, bench: Workbench) -> tuple[Tensor, Tensor]:
         oracle, count = bench.oracle, bench.sweepable_rows()
@@ -65,9 +66,9 @@ def soft_labels(gradients: Tensor, labels: Tensor, alpha: float) -> Tensor:
     return ((1 - alpha) * weights / weights.sum(1, keepdim=True)).scatter(1, labels[:, None], alpha).float()
 
 
-def _together(soft: Examples, hard: Examples, cache: int) -> Examples:
-    """Both kinds of row, with hard ones making up at least `cache` rows in all."""
-    hard_rows = max(hard.rows, cache - soft.rows)
+def _together(soft: Examples, hard: Examples, wanted: int) -> Examples:
+    """Both kinds of row, with hard ones making up at least `wanted` rows in all."""
+    hard_rows = max(hard.rows, wanted - soft.rows)
 
     def batch(rows: Tensor) -> Batch:
         activations, targets = soft.batch(rows[rows < soft.rows])

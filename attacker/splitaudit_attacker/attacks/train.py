@@ -11,8 +11,9 @@ from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.images import augment, normalise
 from splitaudit_core.models.weights import reset_weights
 
+MIN_VIEWS = 4  # A cache with fewer views of each image would lose the good of augmentation.
 # On a few real images, AdamW memorises the true labels sooner than SGD does, and so agrees less with the victim.
-SAMPLE_FIT = FitSettings(optimizer="sgd", learning_rate=0.02, weight_decay=5e-4)
+SAMPLE_FIT = FitSettings(min_epochs=20, optimizer="sgd", learning_rate=0.02, weight_decay=5e-4)
 
 
 class Train(Attack):
@@ -41,7 +42,7 @@ class Naive(Attack):
     paper_recipe: ClassVar[dict[str, Any]] = {"fit": {"epochs": 300}}
 
     name: Literal["naive"] = "naive"
-    fit: FitSettings = FitSettings(steps=1000, batch_size=64)
+    fit: FitSettings = FitSettings(steps=1000, min_epochs=20, batch_size=64)
 
     def run(self, bench: Workbench) -> None:
         samples = bench.samples
@@ -76,9 +77,9 @@ def sample_examples(bench: Workbench, cache: int) -> Examples:
         inputs = augment(samples.pixels[rows], bench.architecture.images, bench.generator)
         return bench.oracle.encode(inputs), samples.labels[rows]
 
-    if not cache:
+    views = cache // len(samples) if bench.architecture.images.augment else 1
+    if not cache or (bench.architecture.images.augment and views < MIN_VIEWS):
         return Examples(len(samples), fresh)
-    views = max(1, cache // len(samples)) if bench.architecture.images.augment else 1
     activations = bench.encode_all(views * len(samples), lambda rows: sample_views(bench, rows)[0])
 
     def cached(rows: Tensor) -> Batch:

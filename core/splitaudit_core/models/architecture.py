@@ -5,6 +5,7 @@ returned, wiped, in a file inside their own folders.
 """
 
 import copy
+import io
 import pickle
 import sys
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from splitaudit_core.errors import InputError
 from splitaudit_core.models.split import SplitModel, split
 from splitaudit_core.models.vgg import vgg11
-from splitaudit_core.models.weights import reset_weights
+from splitaudit_core.models.weights import own_buffers, reset_weights
 from splitaudit_core.settings import Architecture
 
 BUILT_IN = {"vgg11": vgg11}
@@ -39,8 +40,10 @@ def pack_layout(model: nn.Module, user_modules: Sequence[ModuleType]) -> bytes:
     """Serialise a model's layers, and any classes from `user_modules`, with every weight left out."""
     blanks: dict[int, object] = {}
     for tensor in model.state_dict(keep_vars=True).values():
-        blank = torch.empty_like(tensor, device="meta")
-        blanks[id(tensor)] = nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
+        if isinstance(tensor, nn.Parameter):
+            blanks[id(tensor)] = nn.Parameter(torch.empty_like(tensor, device="meta"), tensor.requires_grad)
+        elif tensor.is_floating_point() or tensor.dim() == 0:  # A table of indices is part of the layout.
+            blanks[id(tensor)] = torch.empty_like(tensor, device="meta")
     for layer in model.modules():
         for name, value in vars(layer).items():
             # Pruning, spectral norm and weight norm leave a copy of the weight that they rebuild at each call.
@@ -49,12 +52,32 @@ def pack_layout(model: nn.Module, user_modules: Sequence[ModuleType]) -> bytes:
     for module in user_modules:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return _python_version() + b"\n" + cloudpickle.dumps(copy.deepcopy(model, blanks))
+        _WeightlessPickler(layout := io.BytesIO(), model).dump(copy.deepcopy(model, blanks))
     except (pickle.PicklingError, TypeError, RuntimeError) as error:
         raise InputError(f"model.name: the model cannot be copied to other processes: {error}") from None
     finally:
         for module in user_modules:
             cloudpickle.unregister_pickle_by_value(module)
+    return _python_version() + b"\n" + layout.getvalue()
+
+
+class _WeightlessPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A user's class travels with the globals that it names, and those may be the weights that it loaded."""
+
+    def __init__(self, file: io.BytesIO, model: nn.Module) -> None:
+        super().__init__(file)
+        constants = own_buffers(model)
+        weights = (tensor for name, tensor in model.state_dict().items() if name not in constants)
+        self._weights = [tensor for tensor in weights if tensor.numel() > 1 and tensor.min() < tensor.max()]
+
+    def reducer_override(self, value: object) -> object:
+        if (
+            isinstance(value, Tensor)
+            and not value.is_meta
+            and any(each.equal(value.to(each)) for each in self._weights)
+        ):
+            return torch.zeros, (tuple(value.shape),)
+        return super().reducer_override(value)
 
 
 def _unpack_layout(path: Path) -> nn.Module:
@@ -64,7 +87,7 @@ def _unpack_layout(path: Path) -> nn.Module:
     model = pickle.loads(layout)
     for tensor in model.state_dict(keep_vars=True).values():
         if tensor.is_meta:  # Swapping in place keeps tied weights tied.
-            storage = torch.empty_like(tensor, device="cpu")
+            storage = torch.full_like(tensor, tensor.is_floating_point(), device="cpu")  # Scales 1, counters 0.
             is_parameter = isinstance(tensor, nn.Parameter)
             torch.utils.swap_tensors(tensor, nn.Parameter(storage, tensor.requires_grad) if is_parameter else storage)
     reset_weights(model)

@@ -34,7 +34,7 @@ def split(model: nn.Module, server_layers: int) -> SplitModel:
         )
     layers = dict(_layers(model))
     names = list(layers)
-    counted = [name for name, layer in layers.items() if any(weight.dim() > 1 for weight in layer.parameters())]
+    counted = [name for name, layer in layers.items() if any(map(_has_weight_matrix, layer.modules()))]
     if not 1 <= server_layers < len(counted):
         raise InputError(
             f"model.server_layers is {server_layers}, but the model has {len(counted)} layers and each side needs "
@@ -47,6 +47,14 @@ def split(model: nn.Module, server_layers: int) -> SplitModel:
         if id(tensor) in on_client:
             raise InputError(f"model.server_layers is {server_layers}, but both sides of that cut use {name}")
     return SplitModel(model, client, server)
+
+
+def _has_weight_matrix(layer: nn.Module) -> bool:
+    if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd):
+        return True
+    # A scale for each channel may be shaped 1 x C x 1 x 1, and LayerNorm's may be shaped like an image.
+    matrices = [weight for weight in layer.parameters(recurse=False) if weight.squeeze().dim() > 1]
+    return bool(matrices) and not isinstance(layer, nn.LayerNorm | nn.RMSNorm)
 
 
 def _is_plain_sequence(module: nn.Module) -> bool:

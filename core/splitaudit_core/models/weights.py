@@ -32,16 +32,26 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: object
 
 @torch.no_grad()
 def reset_weights(model: nn.Module) -> None:
-    """Give every parameter and saved buffer a fresh value that owes nothing to the old one."""
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if isinstance(tensor, nn.Parameter) and tensor.dim() > 1:
-            nn.init.xavier_uniform_(tensor)
+    """Give every parameter, and BatchNorm's statistics, a fresh value that owes nothing to the old one."""
+    for name, parameter in model.named_parameters():
+        if parameter.dim() > 1:
+            nn.init.xavier_uniform_(parameter)
         else:
-            tensor.fill_(0 if "bias" in name.rpartition(".")[2] or not tensor.is_floating_point() else 1)
+            parameter.fill_(0 if "bias" in name.rpartition(".")[2] else 1)
     # Where a layer knows how to start, that replaces the neutral values above.
     for layer in model.modules():
         if callable(reset := getattr(layer, "reset_parameters", None)):
             reset()
+
+
+def own_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Saved buffers that no layer knows how to reset: learned values or constants, with no way to tell which."""
+    return {
+        name: tensor
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if not isinstance(tensor, nn.Parameter)
+        and not hasattr(model.get_submodule(name.rpartition(".")[0]), "reset_parameters")
+    }
 
 
 def _some(names: Iterable[str], shown: int = 3) -> str:
