@@ -10,7 +10,7 @@ demo: .venv/installed
 	$(BIN)/splitaudit demo
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .

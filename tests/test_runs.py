@@ -4,7 +4,9 @@ import json
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
+import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -25,7 +27,11 @@ QUICK_GAN = {"name": "gan", "queries": 500, "fit": {"steps": 20, "cache": 200}}
 
 
 def child_named(process, text):
-    return next((child for child in descendants(process) if any(text in word for word in child.cmdline())), None)
+    for child in descendants(process):
+        with suppress(psutil.NoSuchProcess):
+            if any(text in word for word in child.cmdline()):
+                return child
+    return None
 
 
 def checkpoint_exists(run):

@@ -1,5 +1,7 @@
 """The splitaudit command. Nothing here imports torch, so that --help is quick."""
 
+import atexit
+import gc
 import logging
 import os
 import signal
@@ -138,6 +140,9 @@ def _report(results: "Results", folder: Path) -> None:
 def main() -> None:
     for name, value in THREAD_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    # Collecting garbage among torch's modules would add a quarter to every process's start and exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     if not _attended():
         exit_with_parent()
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))

@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Everything that needs a GPU, most important first: benchmarks/gpu.sh OUT [--set KEY=VALUE ...]
+# The settings go to the last stage, which continues where it stopped if you run this again.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+out=$1
+shift
+mkdir -p "$out"
+
+python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'
+if [ ! -e "$out/throughput.txt" ]; then
+  python -m pytest "$root/tests" -k on_cuda
+  python "$root/benchmarks/throughput.py" --steps 39 --clients-per-process 2 | tee "$out/throughput.partial"
+  mv "$out/throughput.partial" "$out/throughput.txt"
+fi
+python -m splitaudit sweep "$root/benchmarks/table2.toml" --out "$out/table2" "$@"
