@@ -177,3 +177,15 @@ def test_more_samples_get_a_longer_fit(frozen, tmp_path):
     attack_in_threads(frozen(attack, model={"server_layers": 1}), tmp_path / "run")
     last = json.loads((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()[-1])
     assert last["step"] + 1 == 20 * 1440 // 32
+
+
+def test_surrogates_fit_in_bfloat16(frozen, tmp_path):
+    attacks = entry("gm", queries=4000), entry("softtrain", queries=1000)
+    config = frozen(*attacks, model={"server_layers": 2}, compute={"precision": "bfloat16"})
+    assert [attack.fidelity > 0.75 for attack in attack_in_threads(config, tmp_path / "run").values()] == [True, True]
+
+
+def test_the_baseline_does_not_depend_on_the_cut(frozen, tmp_path):
+    for cut in (1, 3):
+        attack_in_threads(frozen(entry("naive", fit={"steps": 10}), model={"server_layers": cut}), tmp_path / str(cut))
+    assert identical(*(tmp_path / cut / "attacker-naive" / "surrogate.safetensors" for cut in "13"))

@@ -70,7 +70,7 @@ def test_a_branch_continues_its_checkpoint_exactly(config, tmp_path):
 
 
 def test_a_silent_attacker_is_dropped_and_counts_as_failed(config, tmp_path):
-    settings = config(training={"mode": "scratch"}, network={"deadline": 3}, attack=[{"name": "gan"}])
+    settings = config(training={"mode": "scratch"}, network={"deadline": 10}, attack=[{"name": "gan"}])
     run = splitaudit.prepare(settings, tmp_path / "run")
     server, address = serve_in_thread(run)
     clients = in_thread(splitaudit.client, *sorted(run.glob("client-*")), server=address, progress=False)

@@ -20,8 +20,7 @@ def print_results(results: Results, folder: Path) -> None:
         f"Victim ({results.mode}, N={results.server_layers}): {victim.accuracy:.1%} accuracy on "
         f"{victim.test_images:,} test images. Always naming one class gives {victim.majority_class:.1%}."
     )
-    if results.attacks:
-        console.print(_attack_table(results))
+    console.print(_attack_table(results) if results.attacks else "The config has no [[attack]] entry, so none was run.")
     for warning in results.warnings:
         console.print(f"Warning: {warning}", style="yellow")
     console.print(f"Results: {folder / 'results.json'}", soft_wrap=True)
