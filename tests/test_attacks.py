@@ -12,8 +12,20 @@ from safetensors.torch import load_file, save_file
 import models
 import splitaudit
 from splitaudit_attacker.attacks.softtrain import soft_labels
+from splitaudit_core.models.architecture import build_split
+from splitaudit_core.parties import AttackerParty
 from splitaudit_server.layers import FrozenLayers
-from support import PATIENCE, address_of, command, identical, serve_in_thread, started, train_in_threads, wait_until
+from support import (
+    PATIENCE,
+    address_of,
+    command,
+    connect,
+    identical,
+    serve_in_thread,
+    started,
+    train_in_threads,
+    wait_until,
+)
 
 BUDGET = 8000
 FIT = {"steps": 200, "cache": 2000}
@@ -28,7 +40,11 @@ def entry(name, **settings):
 def attack_in_threads(config, run):
     splitaudit.prepare(config, run)
     server, address = serve_in_thread(run)
-    for folder in sorted(run.glob("attacker-*")):
+    folders = sorted(run.glob("attacker-*"))
+    # Only an idle server refuses this, and until then it is drawing on the random generator that the threads share.
+    with connect(folders[0], address) as early, pytest.raises(splitaudit.RunError, match="join first"):
+        early.sync(0, build_split(AttackerParty.read(folders[0]).architecture, folders[0]).client.state_dict())()
+    for folder in folders:
         splitaudit.attack(folder, server=address, progress=False)
     server.result(PATIENCE)
     return {attack.id: attack for attack in splitaudit.score(run, progress=False).attacks}
