@@ -64,6 +64,7 @@ class TrainingSession:
             loss = fmean(losses or [0.0])
             self._venue.journal.record(session=self._name, epoch=epoch + 1, loss=loss, images=rows, seconds=seconds)
             log.info("%s: epoch %d, loss %.4f, %.0f images/s", self._name, epoch + 1, loss, rows / seconds)
+        self._venue.journal.progress(self._name, 1, 1)
         for seat in self._seats:
             seat.turn = None
         return snapshot(self._model.whole.state_dict())
