@@ -22,10 +22,10 @@ def digest(parts: Iterable[Tensor | bytes]) -> str:
     return CONTENTS + state.hexdigest()
 
 
-def identify(config: Config, *, data: str, model: str, weights: str, auxiliary: Mapping[str, str]) -> Identity:
+def identify(config: Config, *, data: str, model: str, weights: str | None, auxiliary: Mapping[str, str]) -> Identity:
     identity = config.model_dump(mode="json", exclude={"network"})  # Deadlines and limits change no result.
     identity["data"]["source"] = data
-    identity["model"] |= {"name": model, "weights": config.model.weights and weights}
+    identity["model"] |= {"name": model, "weights": weights}
     identity["attack"] = {entry["id"]: entry | {"data": auxiliary.get(entry["id"])} for entry in identity["attack"]}
     return identity
 

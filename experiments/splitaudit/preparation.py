@@ -112,7 +112,7 @@ class Preparation:
             self._config,
             data=digest(part for each in sets for part in (each.pixels, each.labels)),
             model=digest(own) if victim.layout else self._config.model.name,
-            weights=digest(weights),
+            weights=digest(weights) if self._config.model.weights else None,
             auxiliary={
                 each.attack.id: digest([each.auxiliary]) for each in self._attackers if each.auxiliary is not None
             },

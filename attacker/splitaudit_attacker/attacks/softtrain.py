@@ -36,8 +36,9 @@ class SoftTrain(Attack):
         activations, targets = self._collect(bench)
         examples = Examples.stored(activations, targets)
         # Views that the budget could not buy still help, with hard labels.
-        if not self.fit.cache or len(targets) < (wanted := max(self.fit.cache, MIN_VIEWS * len(bench.samples))):
-            examples = _together(examples, sample_examples(bench, self.fit.cache), wanted if self.fit.cache else 0)
+        wanted = max(self.fit.cache, MIN_VIEWS * len(bench.samples)) if self.fit.cache else 0
+        if not self.fit.cache or len(targets) < wanted:
+            examples = _together(examples, sample_examples(bench, self.fit.cache), wanted)
         fit_classifier(bench, bench.surrogate.server, replace(examples, images=len(bench.samples)), self.fit)
 
     def _collect(self, bench: Workbench) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,6 @@ Cells that differ only in their attacks form one group, whose attacks go into on
 branches for each. Groups that need the same frozen victim get it from a run of its own.
 """
 
-import json
 import logging
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
@@ -136,7 +135,7 @@ def _borrow_checkpoints(run: RunFolder, plan: RunPlan, earlier_runs: Iterable[Ru
 
 def _finished_runs(folder: Path) -> dict[RunFolder, Results]:
     paths = sorted(folder.glob("*/results.json"), key=lambda path: path.stat().st_mtime)
-    return {RunFolder(path.parent): Results.model_validate(json.loads(path.read_bytes())) for path in paths}
+    return {RunFolder(path.parent): Results.model_validate_json(path.read_bytes()) for path in paths}
 
 
 def _outcomes(
