@@ -33,6 +33,11 @@ def flat_with_batch_norm():
     return nn.Sequential(nn.Flatten(), block(64), block(16), nn.Linear(16, 10))
 
 
+def deep_without_batch_norm():
+    hidden = (layer for inputs in (64, 32, 32, 32, 32) for layer in (nn.Linear(inputs, 32), nn.ReLU()))
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(32, 10))
+
+
 def wide():
     """Its client half, and a batch of its activations, are each over gRPC's default limit of 4 MiB."""
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 40_000), nn.ReLU(), nn.Linear(40_000, 10))

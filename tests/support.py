@@ -13,12 +13,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 from safetensors.torch import load_file
 
 import splitaudit
-from splitaudit_client.connection import Connection
+from splitaudit_client.connection import Connection, Refused
 from splitaudit_core.settings import NetworkSettings
+from splitaudit_core.wire.credentials import trusted_certificate
 
 MODELS = Path(__file__).with_name("models.py")
 COMMAND = [sys.executable, "-m", "splitaudit"]
@@ -59,12 +61,12 @@ def command(*arguments, **options):
 
 
 @contextmanager
-def started(*arguments):
+def started(*arguments, prefix=()):
     # A background job ignores Ctrl-C, and the command would inherit that. A handler is reset to the default instead.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, lambda number, frame: None)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*COMMAND, *map(str, arguments)], **pipes) as process:
+    with subprocess.Popen([*prefix, *COMMAND, *map(str, arguments)], **pipes) as process:
         try:
             yield process
         finally:
@@ -84,6 +86,11 @@ def address_of(run):
     return (run / "server" / "address").read_text()
 
 
+def unused_address():
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        return f"127.0.0.1:{placeholder.getsockname()[1]}"
+
+
 def descendants(process):
     return psutil.Process(process.pid).children(recursive=True)
 
@@ -98,7 +105,7 @@ def all_gone(processes):
 
 
 def in_thread(function, *arguments, **options):
-    future = Future()
+    (future := Future()).set_running_or_notify_cancel()
 
     def work():
         try:
@@ -110,9 +117,9 @@ def in_thread(function, *arguments, **options):
     return future
 
 
-def serve_in_thread(run):
+def serve_in_thread(run, **options):
     """Saves a process's start-up. Threads share torch's generator, so dropout is not repeatable this way."""
-    server = in_thread(splitaudit.server, run / "server", listen="127.0.0.1:0", progress=False)
+    server = in_thread(splitaudit.server, run / "server", listen="127.0.0.1:0", progress=False, **options)
     wait_until(lambda: server.done() or (run / "server" / "address").exists())
     return server, server.result() if server.done() else address_of(run)
 
@@ -131,7 +138,25 @@ def token_of(folder):
 
 
 def connect(folder, address, **network):
-    return Connection(address, token_of(folder), NetworkSettings(**network))
+    return Connection(address, token_of(folder), trusted_certificate(folder), NetworkSettings(**network))
+
+
+def refusal(pending):
+    with pytest.raises(Refused) as caught:
+        pending()
+    return caught.value.status, str(caught.value)
+
+
+def child_named(process, text):
+    for child in descendants(process):
+        with suppress(psutil.NoSuchProcess):
+            if any(text in word for word in child.cmdline()):
+                return child
+    return None
+
+
+def checkpoint_exists(run):
+    return any((run / "server" / "checkpoints").glob("*/epoch-*"))
 
 
 def identical(first, second):
@@ -152,7 +177,7 @@ class UnreliableLink:
         )
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        self.cuts = 0
+        self.cuts, self.traffic = 0, bytearray()
 
     def __enter__(self):
         in_thread(self._accept)
@@ -177,6 +202,7 @@ class UnreliableLink:
                 if len(data) > 10_000 and self._random.random() < self._cut_rate:
                     self.cuts += 1
                     break
+                self.traffic += data
                 sink.sendall(data)
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

@@ -12,8 +12,6 @@ from safetensors.torch import load_file, save_file
 import models
 import splitaudit
 from splitaudit_attacker.attacks.softtrain import soft_labels
-from splitaudit_core.models.architecture import build_split
-from splitaudit_core.parties import AttackerParty
 from splitaudit_server.layers import FrozenLayers
 from support import (
     PATIENCE,
@@ -43,7 +41,7 @@ def attack_in_threads(config, run):
     folders = sorted(run.glob("attacker-*"))
     # Only an idle server refuses this, and until then it is drawing on the random generator that the threads share.
     with connect(folders[0], address) as early, pytest.raises(splitaudit.RunError, match="join first"):
-        early.sync(0, build_split(AttackerParty.read(folders[0]).architecture, folders[0]).client.state_dict())()
+        early.fetch(0)()
     for folder in folders:
         splitaudit.attack(folder, server=address, progress=False)
     server.result(PATIENCE)

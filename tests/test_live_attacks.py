@@ -69,19 +69,6 @@ def test_a_branch_continues_its_checkpoint_exactly(config, tmp_path):
     assert identical(run / "server" / "attacks" / "gan.safetensors", run / "server" / "victim.safetensors")
 
 
-def test_a_silent_attacker_is_dropped_and_counts_as_failed(config, tmp_path):
-    settings = config(training={"mode": "scratch"}, network={"deadline": 10}, attack=[{"name": "gan"}])
-    run = splitaudit.prepare(settings, tmp_path / "run")
-    server, address = serve_in_thread(run)
-    clients = in_thread(splitaudit.client, *sorted(run.glob("client-*")), server=address, progress=False)
-    with connect(run / "attacker-gan", address) as attacker:
-        attacker.join()()
-        clients.result(PATIENCE)
-        server.result(PATIENCE)
-    (result,) = splitaudit.score(run, progress=False).attacks
-    assert (result.status, result.fidelity) == ("failed", None)
-
-
 def test_colluders_take_a_turn_each_and_gm_keeps_the_latest_gradients(config, tmp_path, monkeypatch):
     answers, kept = [], []
     query, collect = oracle.LiveOracle.query, gm.GradientMatching._collect

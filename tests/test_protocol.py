@@ -1,6 +1,5 @@
 """The server as a client sees it."""
 
-import socket
 import time
 
 import grpc
@@ -14,34 +13,40 @@ from torch.nn import functional as F
 
 import models
 import splitaudit
-from splitaudit_client.connection import Connection, Refused
-from splitaudit_core.settings import NetworkSettings
 from splitaudit_core.wire import splitaudit_pb2 as pb
 from splitaudit_core.wire import splitaudit_pb2_grpc as stubs
-from splitaudit_core.wire.codec import decode_weights
 from splitaudit_server.records import ServerRecords
-from support import PATIENCE, address_of, command, connect, identical, in_thread, serve_in_thread, started, token_of
+from support import (
+    PATIENCE,
+    address_of,
+    command,
+    connect,
+    identical,
+    in_thread,
+    refusal,
+    serve_in_thread,
+    started,
+    token_of,
+    unused_address,
+)
 
 ACTIVATIONS = torch.rand(4, 32, 4, 4, generator=torch.Generator().manual_seed(0))
 LABELS = torch.tensor([0, 3, 9, 3])
 
 
-def refusal(pending):
-    with pytest.raises(Refused) as caught:
-        pending()
-    return caught.value.status, str(caught.value)
-
-
 def test_the_generated_stubs_alone_get_a_correct_gradient(frozen, trained_weights, tmp_path):
     run = splitaudit.prepare(frozen({"name": "gan"}), tmp_path / "run")
     metadata = [("authorization", f"Bearer {token_of(run / 'attacker-gan')}")]
+    credentials = grpc.ssl_channel_credentials((run / "attacker-gan" / "server.crt").read_bytes())
+    options = [("grpc.enable_http_proxy", 0), ("grpc.ssl_target_name_override", "splitaudit-server")]
     with (
         started("server", run / "server", "--listen", "127.0.0.1:0") as server,
-        grpc.insecure_channel(address_of(run), [("grpc.enable_http_proxy", 0)]) as channel,
+        grpc.secure_channel(address_of(run), credentials, options) as channel,
     ):
         health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
         stub = stubs.SplitLearningStub(channel)
         session = stub.Join(pb.JoinRequest(), metadata=metadata).session
+        weights = stub.Fetch(pb.FetchRequest(), metadata=metadata).client_weights
         request = pb.StepRequest(
             activations=pb.Tensor(dtype=pb.FLOAT32, shape=ACTIVATIONS.shape, data=ACTIVATIONS.numpy().tobytes()),
             labels=pb.Tensor(dtype=pb.INT64, shape=[4], data=LABELS.numpy().tobytes()),
@@ -63,7 +68,7 @@ def test_the_generated_stubs_alone_get_a_correct_gradient(frozen, trained_weight
     np.testing.assert_allclose(np.frombuffer(reply.data, "<f4").reshape(reply.shape), activations.grad, atol=1e-6)
     assert health.status == health_pb2.HealthCheckResponse.SERVING
     assert (session.server_layers, list(session.activation_shape), session.classes) == (3, [32, 4, 4], 10)
-    assert set(session.client_weights) == set(model[:2].state_dict())
+    assert set(weights) == set(model[:2].state_dict())
 
 
 def test_replies_have_no_room_for_predictions():
@@ -71,7 +76,9 @@ def test_replies_have_no_room_for_predictions():
     assert {reply.name: list(reply.fields_by_name) for reply in replies} == {
         "JoinReply": ["session"],
         "StepReply": ["gradient"],
-        "SyncReply": ["client_weights"],
+        "FetchReply": ["client_weights"],
+        "SyncReply": [],
+        "HeartbeatReply": [],
         "LeaveReply": [],
     }
 
@@ -79,8 +86,6 @@ def test_replies_have_no_room_for_predictions():
 def test_a_frozen_server_meters_queries(frozen, tmp_path):
     run = splitaudit.prepare(frozen({"name": "gan", "queries": 10}), tmp_path / "run")
     server, address = serve_in_thread(run)
-    with Connection(address, "guess", NetworkSettings()) as stranger:
-        assert refusal(stranger.join())[0] == StatusCode.UNAUTHENTICATED
     with connect(run / "attacker-gan", address, max_message_mb=1) as attacker:
         assert "join first" in refusal(attacker.step(0, 0, ACTIVATIONS, LABELS))[1]
         assert attacker.join()().queries == 10
@@ -102,7 +107,8 @@ def one_step_run(config, run, before_step=None, before_sync=None, **tables):
     splitaudit.prepare(config(model={"name": "small_without_dropout"}, training=training, **tables), run)
     server, address = serve_in_thread(run)
     with connect(run / "client-0", address) as client:
-        weights = decode_weights(client.join()().client_weights)
+        client.join()()
+        weights = client.fetch(0)()
         if before_step:
             before_step(client)
         client.step(0, 0, ACTIVATIONS, LABELS)()
@@ -133,7 +139,9 @@ def test_refused_and_repeated_requests_change_nothing(config, tmp_path):
         check(client.step(0, 0, ACTIVATIONS * torch.nan, LABELS), invalid, "NaN or infinity")
         check(client.step(0, 0, (ACTIVATIONS / 0).bfloat16(), LABELS), invalid, "NaN or infinity")
         check(client.step(0, 0, ACTIVATIONS * 1e30, LABELS), StatusCode.OUT_OF_RANGE, "overflow")
+        check(client.step(0, 0, ACTIVATIONS * 1e7, LABELS), StatusCode.OUT_OF_RANGE, "overflow")
         check(client.step(0, 1, ACTIVATIONS, LABELS), out_of_turn, "step 0 of epoch 0 comes next")
+        check(client.fetch(1), out_of_turn, "those of epoch 0")
 
     def bad_syncs(client, weights):
         client.step(0, 0, ACTIVATIONS, LABELS)()
@@ -144,10 +152,29 @@ def test_refused_and_repeated_requests_change_nothing(config, tmp_path):
         check(client.sync(0, weights | {"0.0.bias": torch.ones(1)}), invalid, "0.0.bias must be")
         check(client.sync(0, weights | {"0.0.bias": torch.ones(16) / 0}), invalid, "NaN or infinity in 0.0.bias")
         check(client.sync(0, weights | {"0.1.running_var": -torch.ones(16)}), invalid, "negative variance")
+        check(client.sync(0, weights | {"0.0.bias": torch.full((16,), 3e38)}), StatusCode.OUT_OF_RANGE, "0.0.bias")
 
     assert identical(
         one_step_run(config, tmp_path / "clean"), one_step_run(config, tmp_path / "rough", bad_steps, bad_syncs)
     )
+
+
+def test_finite_values_that_would_overflow_later_are_refused(config, tmp_path):
+    """With no BatchNorm to tame them, each of these would pass now and make some other client's step overflow."""
+    settings = config(
+        model={"name": "deep_without_batch_norm", "server_layers": 2}, training={"clients": 1, "epochs": 1}
+    )
+    server, address = serve_in_thread(run := splitaudit.prepare(settings, tmp_path / "run"))
+    with connect(run / "client-0", address) as client:
+        client.join()()
+        weights = client.fetch(0)()
+        assert refusal(client.step(0, 0, torch.full((4, 32), 1e5), LABELS))[0] == StatusCode.OUT_OF_RANGE
+        hostile = {name: torch.full_like(tensor, 50) for name, tensor in weights.items()}
+        assert "overflow the client-side model" in refusal(client.sync(0, hostile))[1]
+        client.sync(0, weights)()
+        assert client.join()() is None
+    server.result(PATIENCE)
+    assert identical(run / "server" / "victim.safetensors", run / "server" / "initial.safetensors")
 
 
 def test_a_slow_client_stays_in(config, tmp_path):
@@ -164,32 +191,44 @@ def test_a_silent_client_is_named(config, tmp_path):
             server.result(PATIENCE)
 
 
-def test_buffers_are_averaged_and_counters_stay_integers(config, tmp_path):
-    run = splitaudit.prepare(config(training={"clients": 10, "epochs": 1}), tmp_path / "run")
-    server, address = serve_in_thread(run)
-    clients = [connect(run / f"client-{index}", address) for index in range(10)]
-    weights = [decode_weights(reply().client_weights) for reply in [client.join() for client in clients]]
-    for index, upload in enumerate(weights):
-        upload["0.1.running_mean"].fill_(index)
-        upload["0.1.num_batches_tracked"].fill_(8)
-    means = [reply() for reply in [client.sync(0, upload) for client, upload in zip(clients, weights, strict=True)]]
-    assert [reply() for reply in [client.join() for client in clients]] == [None] * 10
+HONEST = [0, 1, 2, 4, 8]
+
+
+@pytest.mark.parametrize(
+    ("aggregation", "values", "expected"),
+    [
+        ("fedavg", range(10), 4.5),
+        ("fedavg", range(30), 14.5),
+        ("median", [*HONEST, 1000], 3),
+        ("trimmed-mean", [*HONEST, 1000], 3.75),
+        ("krum", [*HONEST, 1000], 2),  # Its three nearest are at 1, 2 and 2.
+    ],
+)
+def test_buffers_are_aggregated_and_counters_stay_integers(config, tmp_path, aggregation, values, expected):
+    training = {"clients": len(values), "epochs": 1, "aggregation": aggregation}
+    server, address = serve_in_thread(run := splitaudit.prepare(config(training=training), tmp_path / "run"))
+    clients = [connect(run / f"client-{index}", address) for index in range(len(values))]
+    assert all(reply() for reply in [client.join() for client in clients])
+    weights = clients[0].fetch(0)()
+    syncs = [
+        client.sync(
+            0,
+            weights | {"0.1.running_mean": torch.full((16,), value * 1.0), "0.1.num_batches_tracked": torch.tensor(8)},
+        )
+        for client, value in zip(clients, values, strict=True)
+    ]
+    assert not any(reply() for reply in syncs)
+    means = [client.fetch(1)() for client in clients]
+    assert not any(reply() for reply in [client.join() for client in clients])
     server.result(PATIENCE)
     for mean in means:
-        torch.testing.assert_close(mean["0.1.running_mean"], torch.full((16,), 4.5))
+        torch.testing.assert_close(mean["0.1.running_mean"], torch.full((16,), expected * 1.0))
         torch.testing.assert_close(mean["0.1.num_batches_tracked"], torch.tensor(8))
-
-
-def test_the_server_stays_on_loopback_unless_told(frozen, tmp_path):
-    run = splitaudit.prepare(frozen(), tmp_path / "run")
-    with pytest.raises(splitaudit.InputError, match="--insecure"):
-        splitaudit.server(run / "server", listen="0.0.0.0:0")
 
 
 def test_a_client_may_start_before_the_server_but_does_not_wait_for_ever(frozen, tmp_path):
     run = splitaudit.prepare(frozen({"name": "gan"}), tmp_path / "run")
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
-        address = f"127.0.0.1:{placeholder.getsockname()[1]}"
+    address = unused_address()
     with connect(run / "attacker-gan", address, deadline=0.3) as impatient:
         assert f"no server at {address} for 0.3 s" in refusal(impatient.join())[1]
     with connect(run / "attacker-gan", address) as attacker:

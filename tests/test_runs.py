@@ -4,9 +4,7 @@ import json
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 
-import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -14,6 +12,8 @@ import splitaudit
 from support import (
     PATIENCE,
     all_gone,
+    checkpoint_exists,
+    child_named,
     command,
     descendants,
     identical,
@@ -24,18 +24,6 @@ from support import (
 )
 
 QUICK_GAN = {"name": "gan", "queries": 500, "fit": {"steps": 20, "cache": 200}}
-
-
-def child_named(process, text):
-    for child in descendants(process):
-        with suppress(psutil.NoSuchProcess):
-            if any(text in word for word in child.cmdline()):
-                return child
-    return None
-
-
-def checkpoint_exists(run):
-    return any((run / "server" / "checkpoints").glob("*/epoch-*"))
 
 
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])

@@ -122,6 +122,13 @@ def test_awkward_shards_still_train(config, inputs, tmp_path, shard, rows):
     assert weights["2.1.num_batches_tracked"] == 3
 
 
+def test_many_clients_share_two_processes(config, tmp_path):
+    settings = config(model={"name": "small_without_dropout"}, training={"clients": 25, "batch_size": 16})
+    splitaudit.run(settings, tmp_path / "run", progress=False)
+    assert len(list((tmp_path / "run" / "logs").glob("client-*"))) == 2
+    assert identical(tmp_path / "run" / "victim.safetensors", train_in_threads(settings, tmp_path / "together"))
+
+
 def test_an_empty_shard_is_refused_at_once(config, inputs, tmp_path):
     with pytest.raises(splitaudit.InputError, match=r"training\.clients is 3, but there are only 2"):
         splitaudit.prepare(config(data={"source": subset(inputs, tmp_path / "few.npz", 2)}), tmp_path / "run")

@@ -28,6 +28,13 @@ def test_values_and_two_derivatives_match_a_direct_convolution(side, rows, input
     assert all(map(close, found, expected))
 
 
+def test_a_frozen_kernel_that_changes_is_transformed_again():
+    maps, kernel = torch.randn(2, 3, 4, 4), torch.randn(5, 3, 3, 3)
+    for _ in range(2):
+        assert close(winograd.convolve(maps, kernel, None), F.conv2d(maps, kernel, padding=1))
+        kernel.data.add_(1)
+
+
 @pytest.mark.parametrize(
     ("options", "size", "taken"),
     [

@@ -15,25 +15,31 @@ from splitaudit_client.connection import Connection
 from splitaudit_core.data.images import ImageSet
 from splitaudit_core.engine import start_engine
 from splitaudit_core.errors import RunError
-from splitaudit_core.files import read_tensors, write_json, write_tensors
+from splitaudit_core.files import read_tensors, write_bytes, write_json, write_tensors
 from splitaudit_core.journal import METRICS, Journal
 from splitaudit_core.models.architecture import build_split
 from splitaudit_core.parties import AUXILIARY_DATA, SURROGATE, TRAINING_DATA, AttackerParty, occupy
 from splitaudit_core.seeds import generator_for, seed_layers
+from splitaudit_core.wire.credentials import trusted_certificate
 
 log = logging.getLogger(__name__)
 
 TIMING = "timing.json"
+FAILURE = "failure.txt"
 
 
-def run_attacker(folder: Path, address: str, *, threads: int | None = None) -> Path:
+def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads: int | None = None) -> Path:
     """Run the attack of a prepared folder against the server at `address`. Returns the surrogate's path."""
     party = AttackerParty.read(folder)
     attack: Attack = TypeAdapter(AnyAttack).validate_python(party.attack)
     with ExitStack() as stack:
         stack.enter_context(occupy(folder))
         engine = stack.enter_context(start_engine(party.compute, threads=threads))
-        connections = [stack.enter_context(Connection(address, token, party.network)) for token in party.tokens]
+        certificate = trusted_certificate(folder, insecure=insecure)
+        connections = [
+            stack.enter_context(Connection(address, token, certificate, party.network)) for token in party.tokens
+        ]
+        stack.enter_context(connections[0].heartbeat())
         seed_layers(party.seed)
         surrogate = build_split(party.architecture, folder)
         engine.place(surrogate.whole)
@@ -67,3 +73,12 @@ def run_attacker(folder: Path, address: str, *, threads: int | None = None) -> P
 def attack_seconds(folder: Path) -> float:
     """From joining to the finished surrogate."""
     return float(json.loads((folder / TIMING).read_bytes())["seconds"])
+
+
+def record_failure(folder: Path, reason: str) -> None:
+    write_bytes(folder / FAILURE, reason.encode())
+
+
+def attack_failure(folder: Path) -> str | None:
+    """Why the attack last failed, where whoever started it could tell."""
+    return (folder / FAILURE).read_text(encoding="utf-8") if (folder / FAILURE).exists() else None

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from splitaudit_client.connection import Connection
 from splitaudit_core.engine import Engine
 from splitaudit_core.wire import splitaudit_pb2 as pb
-from splitaudit_core.wire.codec import decode_weights
 
 FROZEN_BATCH = 128
 
@@ -131,16 +130,16 @@ class LiveOracle(GradientOracle):
             self._sync()
 
     def _sync(self) -> None:
-        replies = [connection.sync(self._epoch, self.client_model.state_dict()) for connection in self._connections]
-        for reply in replies:
-            self.client_model.load_state_dict(reply())
+        for connection in self._connections:
+            connection.sync(self._epoch, self.client_model.state_dict())()
         self._epoch, self._turn = self._epoch + 1, 0
+        self.client_model.load_state_dict(self._connections[0].fetch(self._epoch)())
 
 
 def open_oracle(
     client_model: nn.Module, engine: Engine, connections: Sequence[Connection], sessions: Sequence[pb.Session]
 ) -> GradientOracle:
-    client_model.load_state_dict(decode_weights(sessions[0].client_weights))
+    client_model.load_state_dict(connections[0].fetch(sessions[0].schedule.first_epoch)())
     kind = LiveOracle if sessions[0].HasField("schedule") else FrozenOracle
     return kind(client_model, engine, connections, sessions)
 

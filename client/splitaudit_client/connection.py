@@ -1,8 +1,9 @@
 """One client's line to the server. Calls start at once and are waited for later, so one thread can hold many lines."""
 
+import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -15,7 +16,7 @@ from splitaudit_core.files import Weights
 from splitaudit_core.settings import NetworkSettings
 from splitaudit_core.wire import splitaudit_pb2 as pb
 from splitaudit_core.wire import splitaudit_pb2_grpc as stubs
-from splitaudit_core.wire.channels import channel_options, split_address
+from splitaudit_core.wire.channels import check_health, dial
 from splitaudit_core.wire.codec import decode, decode_weights, encode, encode_weights
 
 T = TypeVar("T")
@@ -23,7 +24,12 @@ Pending = Callable[[], T]  # Call it to wait for the reply.
 
 RETRY_PAUSE = 0.1
 MAX_RETRIES = 1000
-FAREWELL_TIMEOUT = 5.0
+FAREWELL_TIMEOUT = 2.0
+MAX_HEARTBEAT_INTERVAL = 5.0
+TLS_MISMATCHES = {
+    "CERTIFICATE_VERIFY_FAILED": "has another certificate: is this folder from the server's own run?",
+    "WRONG_VERSION_NUMBER": "does not use TLS: if it was started with --insecure, pass that here too",
+}
 
 
 class Refused(RunError):
@@ -35,12 +41,10 @@ class Refused(RunError):
 class Connection:
     """As a context manager, it gives up its seat if the block fails, so that nobody waits for it."""
 
-    def __init__(self, address: str, token: str, network: NetworkSettings) -> None:
-        split_address(address)
-        self._address, self._network = address, network
+    def __init__(self, address: str, token: str, certificate: bytes | None, network: NetworkSettings) -> None:
+        self._address, self._network, self._encrypted = address, network, certificate is not None
         self._metadata = (("authorization", f"Bearer {token}"),)
-        options = [*channel_options(network), ("grpc.use_local_subchannel_pool", 1)]  # A socket of its own.
-        self._channel = grpc.insecure_channel(address, options)
+        self._channel = dial(address, certificate, network)
         self._stub = stubs.SplitLearningStub(self._channel)
 
     def __enter__(self) -> Self:
@@ -57,6 +61,10 @@ class Connection:
             self._stub.Join, pb.JoinRequest(), lambda reply: reply.session if reply.HasField("session") else None
         )
 
+    def fetch(self, epoch: int) -> Pending[Weights]:
+        request = pb.FetchRequest(epoch=epoch)
+        return self._start(self._stub.Fetch, request, lambda reply: decode_weights(reply.client_weights))
+
     def step(self, epoch: int, step: int, activations: Tensor, labels: Tensor) -> Pending[Tensor]:
         request = pb.StepRequest(epoch=epoch, step=step)
         encode(activations, request.activations)
@@ -64,10 +72,27 @@ class Connection:
         device = activations.device
         return self._start(self._stub.Step, request, lambda reply: decode(reply.gradient, "gradient").to(device))
 
-    def sync(self, epoch: int, weights: Mapping[str, Tensor]) -> Pending[Weights]:
+    def sync(self, epoch: int, weights: Mapping[str, Tensor]) -> Pending[None]:
         request = pb.SyncRequest(epoch=epoch)
         encode_weights(weights, request.client_weights)
-        return self._start(self._stub.Sync, request, lambda reply: decode_weights(reply.client_weights))
+        return self._start(self._stub.Sync, request, lambda reply: None)
+
+    @contextmanager
+    def heartbeat(self) -> Iterator[None]:
+        """Keep this client's place for as long as the block runs, however long it makes no call."""
+        stopped, interval = threading.Event(), min(MAX_HEARTBEAT_INTERVAL, self._network.deadline / 4)
+
+        def beat() -> None:
+            while not stopped.wait(interval):
+                with suppress(grpc.RpcError):
+                    self._stub.Heartbeat(pb.HeartbeatRequest(), metadata=self._metadata, timeout=interval)
+
+        (thread := threading.Thread(target=beat, daemon=True)).start()
+        try:
+            yield
+        finally:
+            stopped.set()
+            thread.join()
 
     def complete(self) -> None:
         self._start(self._stub.Leave, pb.LeaveRequest(completed=True), lambda reply: None)()
@@ -82,8 +107,10 @@ class Connection:
         def wait() -> T:
             attempt = first_attempt
             for _ in range(MAX_RETRIES):
-                if attempt.code() != grpc.StatusCode.UNAVAILABLE or not self._reconnect():
+                if attempt.code() != grpc.StatusCode.UNAVAILABLE:
                     break
+                if (failure := self._await_server()) is not None:
+                    raise self._explain(failure)
                 attempt = method.future(request, metadata=self._metadata)
             if (error := attempt.exception()) is not None:
                 raise self._explain(error)
@@ -91,21 +118,27 @@ class Connection:
 
         return wait
 
-    def _reconnect(self) -> bool:
-        time.sleep(RETRY_PAUSE)
-        ready = grpc.channel_ready_future(self._channel)
-        try:
-            ready.result(self._network.deadline)
-        except grpc.FutureTimeoutError:
-            return False
-        finally:
-            ready.cancel()
-        return True
+    def _await_server(self) -> grpc.RpcError | None:
+        """None once the server answers again, else why it does not."""
+        expiry = time.monotonic() + self._network.deadline
+        while True:
+            time.sleep(RETRY_PAUSE)
+            error = check_health(self._channel, max(RETRY_PAUSE, expiry - time.monotonic()))
+            if error is None or time.monotonic() >= expiry or _tls_mismatch(error.details()):
+                return error
 
     def _explain(self, error: grpc.RpcError) -> Refused:
-        status, reason = error.code(), error.details()
-        if status == grpc.StatusCode.UNAVAILABLE:
-            return Refused(status, f"no server at {self._address} for {self._network.deadline:g} s (network.deadline)")
-        if "larger than max" in reason:
-            return Refused(status, f"a message is over the limit: raise network.max_message_mb ({reason})")
-        return Refused(status, f"the server refused: {reason}")
+        status, reason, address = error.code(), error.details(), self._address
+        if status not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+            if "larger than max" in reason:
+                return Refused(status, f"a message is over the limit: raise network.max_message_mb ({reason})")
+            return Refused(status, f"the server refused: {reason}")
+        if mismatch := _tls_mismatch(reason):
+            return Refused(status, f"the server at {address} {mismatch}")
+        hint = "" if self._encrypted else ". With --insecure here, the server needs it too"
+        return Refused(status, f"no server at {address} for {self._network.deadline:g} s (network.deadline){hint}")
+
+
+def _tls_mismatch(reason: str) -> str | None:
+    """Why waiting would not help."""
+    return next((meaning for sign, meaning in TLS_MISMATCHES.items() if sign in reason), None)

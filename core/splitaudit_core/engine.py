@@ -1,5 +1,6 @@
 """Where a party computes, in what precision, and on how many threads."""
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
@@ -30,6 +31,9 @@ class Engine:
 
     def fast_float32(self) -> AbstractContextManager[object]:
         return WinogradMode() if self._winograd else nullcontext()
+
+    def random_state(self) -> Tensor:
+        return torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else torch.get_rng_state()
 
     def place(self, module: ModuleT) -> ModuleT:
         """Move a module to the device, in the faster memory layout where that is safe."""
@@ -62,9 +66,13 @@ def start_engine(settings: ComputeSettings, *, processes: int = 1, threads: int 
 
 
 def all_finite(*tensors: Tensor) -> bool:
-    # Any NaN or infinity shows in the extremes, and finding those allocates nothing.
+    return math.isfinite(peak(*tensors))
+
+
+def peak(*tensors: Tensor) -> float:
+    """The largest magnitude, or NaN if there is one. Finding it allocates nothing."""
     extremes = [bound.double() for tensor in tensors if tensor.numel() for bound in torch.aminmax(tensor.detach())]
-    return not extremes or bool(torch.stack(extremes).isfinite().all())
+    return float(torch.stack(extremes).abs().max()) if extremes else 0.0
 
 
 def _choose_device(name: str) -> torch.device:

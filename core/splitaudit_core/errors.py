@@ -1,5 +1,9 @@
 """The two kinds of failure that users see as a message instead of a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 
 class InputError(Exception):
     """A bad config, file or argument. The command exits with status 2."""
@@ -7,3 +11,12 @@ class InputError(Exception):
 
 class RunError(Exception):
     """A run that started and could not finish. The command exits with status 1."""
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the file when a write fails, which the system's own error for a full disk does not."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"could not write {path}: {error.strerror}") from None

@@ -10,23 +10,23 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from splitaudit_core.errors import InputError, RunError
+from splitaudit_core.errors import InputError, writing
 
 Weights = dict[str, Tensor]
 
 
 def write_bytes(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise RunError(f"could not write {path}: {error.strerror}") from None
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def write_json(path: Path, content: object) -> None:

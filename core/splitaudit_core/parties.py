@@ -81,6 +81,7 @@ class ClientParty(Party):
     folder_kind = "a client's folder from `splitaudit prepare`"
 
     name: str
+    position: int  # In the server's order of turns.
     token: str = Field(repr=False)
     training: TrainingSettings
     trains: bool

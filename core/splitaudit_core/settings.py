@@ -15,6 +15,10 @@ Share = Annotated[float, Field(ge=0, le=1, strict=True)]
 Augmentation = Literal["crop", "flip", "rotate"]
 ScheduleShape = Literal["one-cycle", "steps", "constant"]
 
+# Each process holds its own torch, so beyond this many, clients share a few.
+MAX_SEPARATE_CLIENTS = 10
+SHARED_PROCESSES = 2
+
 
 class Settings(BaseModel):
     """A table of settings in which an unknown key is an error."""
@@ -34,18 +38,26 @@ class TrainingSettings(Settings):
     weight_decay: NonNegative = 5e-4
     schedule: ScheduleShape = "one-cycle"
     update: Literal["sequential", "summed"] = "sequential"
+    aggregation: Literal["fedavg", "median", "trimmed-mean", "krum"] = "fedavg"
+    hostile_clients: Count = 1  # How many the trimmed mean and Krum allow for.
 
 
 class ComputeSettings(Settings):
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     threads: Count | None = None
-    clients_per_process: Count = 1
+    clients_per_process: Count | None = None
+
+    def client_processes(self, clients: int) -> int:
+        if self.clients_per_process:
+            return -(-clients // self.clients_per_process)
+        return clients if clients <= MAX_SEPARATE_CLIENTS else SHARED_PROCESSES
 
 
 class NetworkSettings(Settings):
     deadline: Positive = Field(600.0, le=1e6)
     max_message_mb: Count = Field(512, le=2047)
+    min_clients: Count | None = None
 
     @property
     def max_message_bytes(self) -> int:

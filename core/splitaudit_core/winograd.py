@@ -12,11 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
 # Interpolation points for each size of output tile. The last point, at infinity, is implied.
 POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 1.0, -1.0, 2.0, -0.5)}
 SIDES = (2, 4, 8)
 MIN_ROWS = 32  # Fewer do not repay the transform of the kernel.
+
+_frozen_kernels = WeakTensorKeyDictionary()
 
 
 class WinogradMode(TorchFunctionMode):
@@ -42,17 +45,43 @@ def _gains(maps: Tensor, kernel: Tensor) -> bool:
 def convolve(maps: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
     """`conv2d(maps, kernel, bias, padding=1)` for square maps whose side is in SIDES."""
     rows, inputs, side, _ = maps.shape
-    to_tiles, to_kernel, from_tiles = _transforms(side)
-    points = len(to_kernel)
-    kernels = (to_kernel @ kernel.permute(2, 3, 0, 1).reshape(9, -1)).view(points, -1, inputs)
-    tiles = (to_tiles @ maps.permute(2, 3, 0, 1).reshape(side * side, -1)).view(points, -1, inputs)
-    products = torch.bmm(tiles, kernels.mT).view(len(to_tiles), -1)
+    to_tiles, _, from_tiles = _transforms(side)
+    kernels = _transformed(kernel, side) if kernel.requires_grad else _transformed_once(kernel, side)
+    tiles = (to_tiles @ maps.permute(2, 3, 0, 1).reshape(side * side, -1)).view(len(kernels), -1, inputs)
+    products = _TimesTransposed.apply(tiles, kernels).view(len(to_tiles), -1)
     result = (from_tiles @ products).view(side, side, rows, -1)
     if bias is not None:
         result = result + bias
     # As in torch's own kernels, channels come last in memory only if they did in an argument.
     layout = torch.contiguous_format if maps.is_contiguous() and kernel.is_contiguous() else torch.channels_last
     return result.permute(2, 3, 0, 1).contiguous(memory_format=layout)
+
+
+def _transformed(kernel: Tensor, side: int) -> Tensor:
+    return (_transforms(side)[1] @ kernel.permute(2, 3, 0, 1).reshape(9, -1)).view(-1, *kernel.shape[:2])
+
+
+def _transformed_once(kernel: Tensor, side: int) -> Tensor:
+    """For a frozen layer. The weights are compared, because a fused optimiser changes them without a trace."""
+    earlier, transformed = _frozen_kernels.setdefault(kernel, {}).get(side, (None, None))
+    if earlier is None or not earlier.equal(kernel):
+        _frozen_kernels[kernel][side] = kernel.clone(), (transformed := _transformed(kernel, side))
+    return transformed
+
+
+class _TimesTransposed(torch.autograd.Function):
+    """`left @ right.mT`. torch's own gradient for `right` comes out transposed, and costs a slow copy to turn."""
+
+    @staticmethod
+    def forward(context: Any, left: Tensor, right: Tensor) -> Tensor:
+        context.save_for_backward(left, right)
+        return torch.bmm(left, right.mT)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        left, right = context.saved_tensors
+        wanted = [node is not None and torch._C._will_engine_execute_node(node) for node, _ in context.next_functions]
+        return gradient @ right if wanted[0] else None, gradient.mT @ left if wanted[1] else None
 
 
 @cache

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 Folder = str | PathLike[str]
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+HEALTH_TIMEOUT = 3.0
 DEMO_CONFIG = Path(__file__).with_name("demo.toml")
 
 
@@ -75,7 +76,7 @@ def server(
     threads: int | None = None,
     progress: bool = True,
 ) -> None:
-    """Serve from a prepared folder until every party is done. Only `insecure` allows an address beyond loopback."""
+    """Serve from a prepared folder until every party is done. `insecure` turns TLS off."""
     from splitaudit.display import showing_progress
     from splitaudit_server.serve import serve
 
@@ -84,23 +85,45 @@ def server(
 
 
 def client(
-    folder: Folder, *more: Folder, server: str = DEFAULT_ADDRESS, threads: int | None = None, progress: bool = True
+    folder: Folder,
+    *more: Folder,
+    server: str = DEFAULT_ADDRESS,
+    insecure: bool = False,
+    threads: int | None = None,
+    progress: bool = True,
 ) -> None:
     """Train as the honest client of a prepared folder, or as several, until the server has no more work."""
     from splitaudit.display import showing_progress
     from splitaudit_client.honest import run_clients
 
     with showing_progress([Path(folder)], enabled=progress):
-        run_clients([Path(each) for each in (folder, *more)], server, threads=threads)
+        run_clients([Path(each) for each in (folder, *more)], server, insecure=insecure, threads=threads)
 
 
-def attack(folder: Folder, *, server: str = DEFAULT_ADDRESS, threads: int | None = None, progress: bool = True) -> Path:
+def attack(
+    folder: Folder,
+    *,
+    server: str = DEFAULT_ADDRESS,
+    insecure: bool = False,
+    threads: int | None = None,
+    progress: bool = True,
+) -> Path:
     """Run the attack of a prepared folder, and return the path of its surrogate."""
     from splitaudit.display import showing_progress
     from splitaudit_attacker.malicious import run_attacker
 
     with showing_progress([Path(folder)], enabled=progress):
-        return run_attacker(Path(folder), server, threads=threads)
+        return run_attacker(Path(folder), server, insecure=insecure, threads=threads)
+
+
+def health(folder: Folder, *, server: str = DEFAULT_ADDRESS, insecure: bool = False) -> bool:
+    """Whether the server of a party's folder answers at this address."""
+    from splitaudit_core.settings import NetworkSettings
+    from splitaudit_core.wire.channels import check_health, dial
+    from splitaudit_core.wire.credentials import trusted_certificate
+
+    with dial(server, trusted_certificate(Path(folder), insecure=insecure), NetworkSettings()) as channel:
+        return check_health(channel, HEALTH_TIMEOUT) is None
 
 
 def score(folder: Folder, *, progress: bool = True) -> "Results":

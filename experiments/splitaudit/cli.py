@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from splitaudit import api
-from splitaudit.processes import ERROR_PREFIX, SUPERVISED, THREAD_ENVIRONMENT, exit_with_parent
+from splitaudit.processes import SUPERVISED, THREAD_ENVIRONMENT, exit_with_parent, tell_parent
 from splitaudit_core.errors import InputError, RunError
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ Overrides = Annotated[
 ]
 PartyFolder = Annotated[Path, typer.Argument(metavar="DIR", help="This party's folder, from `prepare`.")]
 Server = Annotated[str, typer.Option(metavar="HOST:PORT", help="Where the server listens.")]
+Insecure = Annotated[bool, typer.Option("--insecure", help="Use no TLS. Both ends must agree.")]
 Threads = Annotated[
     int | None, typer.Option(min=1, help="Threads for this process, in place of its share of the cores.")
 ]
@@ -95,7 +96,7 @@ def prepare(config: ConfigFile, out: Out, overrides: Overrides = None) -> None:
 def server(
     folder: PartyFolder,
     listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Port 0 takes a free one.")] = api.DEFAULT_ADDRESS,
-    insecure: Annotated[bool, typer.Option("--insecure", help="Allow unencrypted traffic beyond loopback.")] = False,
+    insecure: Insecure = False,
     threads: Threads = None,
 ) -> None:
     """Hold the last layers and answer with gradients."""
@@ -106,16 +107,35 @@ def server(
 def client(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="One or more client folders.")],
     server: Server = api.DEFAULT_ADDRESS,
+    insecure: Insecure = False,
     threads: Threads = None,
 ) -> None:
     """Train the first layers as an honest client."""
-    api.client(*folders, server=server, threads=threads, progress=_attended())
+    api.client(*folders, server=server, insecure=insecure, threads=threads, progress=_attended())
 
 
 @app.command()
-def attack(folder: PartyFolder, server: Server = api.DEFAULT_ADDRESS, threads: Threads = None) -> None:
+def attack(
+    folder: PartyFolder, server: Server = api.DEFAULT_ADDRESS, insecure: Insecure = False, threads: Threads = None
+) -> None:
     """Enrol as a malicious client and write a surrogate."""
-    print(api.attack(folder, server=server, threads=threads, progress=_attended()))
+    print(api.attack(folder, server=server, insecure=insecure, threads=threads, progress=_attended()))
+
+
+@app.command()
+def health(folder: PartyFolder, server: Server = api.DEFAULT_ADDRESS, insecure: Insecure = False) -> None:
+    """Exit with status 0 if the folder's server is answering."""
+    if not api.health(folder, server=server, insecure=insecure):
+        raise RunError(f"no server of this run answers at {server}")
+
+
+@app.command(hidden=True)
+def container(role: Annotated[str, typer.Argument(help="prepare, client, attacker or scorer")]) -> None:
+    """Play a part in docker-compose.yml."""
+    from splitaudit.containers import play
+
+    if (scored := play(role)) is not None:
+        _report(*scored)
 
 
 @app.command()
@@ -150,5 +170,7 @@ def main() -> None:
     try:
         app(prog_name="splitaudit")
     except (InputError, RunError, OSError) as error:
-        print(f"{ERROR_PREFIX}{error}", file=sys.stderr)
+        if not _attended():
+            tell_parent(str(error))
+        print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

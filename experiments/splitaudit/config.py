@@ -71,6 +71,14 @@ class Config(Settings):
             raise ValueError('training.mode "scratch" starts from random weights: set model.weights to ""')
         if epochs == 0 and (mode != "frozen" or (self.model.name in BUILT_IN and not self.model.weights)):
             raise ValueError("training.epochs is 0, which suits only a frozen model that is already trained")
+        if (self.network.min_clients or 0) > (clients := self.training.clients):
+            raise ValueError(f"network.min_clients is {self.network.min_clients}, but training.clients is {clients}")
+        hostile, aggregation = self.training.hostile_clients, self.training.aggregation
+        if clients < (least := {"trimmed-mean": 2 * hostile + 1, "krum": 2 * hostile + 3}.get(aggregation, 1)):
+            raise ValueError(
+                f'training.aggregation "{aggregation}" needs {least} clients to withstand {hostile} '
+                f"(training.hostile_clients), and training.clients is {clients}"
+            )
         # Folder names come from ids, and some file systems ignore case.
         for repeated, count in Counter(attack.id.lower() for attack in self.attack).items():
             if count > 1:

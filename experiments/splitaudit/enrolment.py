@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from splitaudit.config import Config
+from splitaudit.inputs import Inputs
 from splitaudit.runs import AttackPlan
 from splitaudit_attacker.attacks import Attack
 from splitaudit_core.data.images import ImageSet, conform
-from splitaudit_core.data.sources import Dataset, load_images
+from splitaudit_core.data.sources import Dataset
 from splitaudit_core.errors import InputError
 from splitaudit_core.parties import AttackEnrolment
 from splitaudit_core.seeds import generator_for
@@ -37,9 +38,14 @@ class Attacker:
             held.append(f"{len(self.samples):,} training images")
         if self.auxiliary is not None:
             held.append(f"images from {Path(self.attack.data or '').name}")
-        return AttackPlan(id=self.attack.id, holds=", ".join(held) or "no data", start_epoch=self.enrolment.start_epoch)
+        return AttackPlan(
+            id=self.attack.id,
+            holds=", ".join(held) or "no data",
+            start_epoch=self.enrolment.start_epoch,
+            warnings=tuple(self._warnings()),
+        )
 
-    def warnings(self) -> Iterator[str]:
+    def _warnings(self) -> Iterator[str]:
         attack = self.attack
         for key, setting, images in (("data", attack.data, self.auxiliary), ("samples", attack.samples, self.samples)):
             if setting is not None and images is None:
@@ -56,7 +62,7 @@ class Attacker:
             )
 
 
-def enrol(attack: Attack, config: Config, dataset: Dataset, classes: int, steps_per_epoch: int) -> Attacker:
+def enrol(attack: Attack, config: Config, inputs: Inputs, classes: int, steps_per_epoch: int) -> Attacker:
     live = attack.sends_queries and config.training.mode != "frozen"
     rows = config.training.batch_size if live else 1
     queries, least = (attack.queries, attack.least_queries(classes, rows)) if attack.sends_queries else (0, 0)
@@ -71,9 +77,9 @@ def enrol(attack: Attack, config: Config, dataset: Dataset, classes: int, steps_
         raise InputError(f"attack.{attack.id} needs at least {least} queries and would get {reachable}: {remedy}")
     seats = tuple(f"attacker-{attack.id}/{index}" for index in range(attack.attackers))
     enrolment = AttackEnrolment(id=attack.id, seats=seats, queries=queries, start_epoch=start_epoch)
-    return Attacker(
-        attack, enrolment, reachable, idle, _samples(attack, config, dataset), _auxiliary(attack, config, dataset)
-    )
+    samples = _samples(attack, config, inputs.dataset(config.data.source))
+    auxiliary = inputs.images(attack.data) if attack.data and attack.takes_images else None
+    return Attacker(attack, enrolment, reachable, idle, samples, auxiliary)
 
 
 def _start_epoch(attack: Attack, config: Config, queries_per_epoch: int, least_queries: int) -> int:
@@ -97,10 +103,7 @@ def _samples(attack: Attack, config: Config, dataset: Dataset) -> ImageSet | Non
     return dataset.train[torch.randperm(available, generator=generator_for(config.seed, "samples"))[:count]]
 
 
-def _auxiliary(attack: Attack, config: Config, dataset: Dataset) -> Tensor | None:
-    if attack.data is None or not attack.takes_images:
-        return None
-    pixels = load_images(attack.data)
-    # An image takes at least one query, so any more would never be used.
-    rows = torch.randperm(len(pixels), generator=generator_for(config.seed, "auxiliary"))[: attack.queries]
-    return conform(pixels[rows], dataset.shape)
+def auxiliary_share(pixels: Tensor, attack: Attack, seed: int, shape: tuple[int, int, int]) -> Tensor:
+    """An image takes at least one query, so any more would never be used."""
+    rows = torch.randperm(len(pixels), generator=generator_for(seed, "auxiliary"))[: attack.queries]
+    return conform(pixels[rows], shape)

@@ -11,4 +11,5 @@ from splitaudit_core.parties import occupy
 def conduct(run: RunFolder, plan: RunPlan, *, progress: bool) -> Results:
     parties = [run.server, *(run.attacker(attack.id) for attack in plan.attacks), run.scorer]
     with occupy(run.root), showing_progress(parties, enabled=progress):
-        return score_run(run, launch(run, plan))
+        launch(run, plan)
+        return score_run(run)

@@ -13,11 +13,11 @@ import joblib
 import torch
 
 from splitaudit.config import Config
-from splitaudit.enrolment import Attacker, enrol
+from splitaudit.enrolment import Attacker, auxiliary_share, enrol
 from splitaudit.identity import Identity, differences, digest, identify
+from splitaudit.inputs import Inputs
 from splitaudit.runs import RunFolder, RunPlan
 from splitaudit.victim import Victim, build_victim
-from splitaudit_core.data.sources import Dataset, load_dataset
 from splitaudit_core.engine import Engine
 from splitaudit_core.errors import InputError
 from splitaudit_core.files import write_bytes, write_json, write_tensors
@@ -34,7 +34,7 @@ from splitaudit_core.parties import (
 )
 from splitaudit_core.seeds import derive_seed, generator_for
 from splitaudit_core.settings import Architecture, ImageFormat
-from splitaudit_core.wire.channels import token_digest
+from splitaudit_core.wire.credentials import CERTIFICATE, PRIVATE_KEY, issue_certificate, token_digest
 
 PACKAGES = ("splitaudit", "torch", "grpcio", "flwr", "numpy")
 MESSAGE_OVERHEAD = 1 << 16
@@ -78,10 +78,10 @@ def reopen_run(config: Config, out: Path) -> RunPlan:
 class Preparation:
     """A config checked against its data and model. Making one writes nothing."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, inputs: Inputs | None = None) -> None:
         training = config.training
-        self._config = config
-        self._dataset = load_dataset(config.data.source)
+        self._config, self._inputs = config, inputs or Inputs()
+        self._dataset = self._inputs.dataset(config.data.source)
         self._victim = build_victim(config, self._dataset)
         self._trains = training.mode != "frozen" or not config.pretrained
         self._architecture = Architecture(
@@ -89,14 +89,14 @@ class Preparation:
             width=config.model.width,
             server_layers=config.model.server_layers,
             classes=self._victim.classes,
-            images=_image_format(config, self._dataset),
+            images=_image_format(config, self._inputs),
         )
         rows = len(self._dataset.train)
         if self._trains and rows < training.clients:
             raise InputError(f"training.clients is {training.clients}, but there are only {rows} training images")
         self._steps = max(1, rows // training.clients // training.batch_size)
         self._attackers = [
-            enrol(each, config, self._dataset, self._victim.classes, self._steps) for each in config.attack
+            enrol(each, config, self._inputs, self._victim.classes, self._steps) for each in config.attack
         ]
         self._environment = _environment(Engine(config.compute).device)
         self._seats: dict[str, str] = {}
@@ -104,25 +104,28 @@ class Preparation:
 
     @property
     def identity(self) -> Identity:
-        sets, victim = (self._dataset.train, self._dataset.test), self._victim
+        victim = self._victim
         weights = victim.model.whole.state_dict().values()
         # A user's `build` may load weights from files that the config does not name.
         own = [*victim.sources, *(() if self._config.model.weights else weights)]
         return identify(
             self._config,
-            data=digest(part for each in sets for part in (each.pixels, each.labels)),
+            data=self._inputs.dataset_digest(self._config.data.source),
             model=digest(own) if victim.layout else self._config.model.name,
             weights=digest(weights) if self._config.model.weights else None,
             auxiliary={
-                each.attack.id: digest([each.auxiliary]) for each in self._attackers if each.auxiliary is not None
+                each.id: self._inputs.images_digest(each.data)
+                for each in self._config.attack
+                if each.data and each.takes_images
             },
         )
 
     def write(self, run: RunFolder) -> RunPlan:
         config = self._config
+        private_key, self._certificate = issue_certificate()
         order = torch.randperm(len(self._dataset.train), generator=generator_for(config.seed, "shards"))
         for index, shard in enumerate(order.tensor_split(config.training.clients)):
-            self._write_client(run.client(index), shard)
+            self._write_client(run.client(index), index, shard)
         for attacker in self._attackers:
             self._write_attacker(run.attacker(attacker.attack.id), attacker)
         self._write_party(
@@ -135,6 +138,7 @@ class Preparation:
             attacks=[attacker.enrolment for attacker in self._attackers],
             seat_by_token_digest=self._seats,
         )
+        write_bytes(run.server / PRIVATE_KEY, private_key)
         write_tensors(run.server / INITIAL_WEIGHTS, self._victim.model.whole.state_dict())
         self._write_layout(run.scorer)
         self._dataset.test.write(run.test_set)
@@ -144,16 +148,22 @@ class Preparation:
             architecture=self._architecture,
             trains=self._trains,
             attacks=tuple(attacker.plan for attacker in self._attackers),
-            warnings=(*self._victim.warnings(), *(text for each in self._attackers for text in each.warnings())),
+            warnings=tuple(self._victim.warnings()),
             environment=self._environment,
         )
         plan.write(run.root)
         return plan
 
-    def _write_client(self, folder: Path, shard: torch.Tensor) -> None:
+    def _write_client(self, folder: Path, position: int, shard: torch.Tensor) -> None:
         name, training = folder.name, self._config.training
         self._write_party(
-            ClientParty, folder, name=name, token=self._token(name), training=training, trains=self._trains
+            ClientParty,
+            folder,
+            name=name,
+            position=position,
+            token=self._token(name),
+            training=training,
+            trains=self._trains,
         )
         if self._trains:
             self._dataset.train[shard].write(folder / TRAINING_DATA)
@@ -164,7 +174,8 @@ class Preparation:
         if attacker.samples is not None:
             attacker.samples.write(folder / TRAINING_DATA)
         if attacker.auxiliary is not None:
-            write_tensors(folder / AUXILIARY_DATA, {"pixels": attacker.auxiliary})
+            pixels = auxiliary_share(attacker.auxiliary, attacker.attack, self._config.seed, self._dataset.shape)
+            write_tensors(folder / AUXILIARY_DATA, {"pixels": pixels})
 
     def _write_party(self, kind: type[Party], folder: Path, **fields: Any) -> None:
         config = self._config
@@ -175,6 +186,7 @@ class Preparation:
             seed=seed, architecture=self._architecture, compute=config.compute, network=config.network, **fields
         )
         party.write(folder)
+        write_bytes(folder / CERTIFICATE, self._certificate)
         self._write_layout(folder)
 
     def _write_layout(self, folder: Path) -> None:
@@ -187,9 +199,10 @@ class Preparation:
         return token
 
 
-def _image_format(config: Config, dataset: Dataset) -> ImageFormat:
-    data, channels = config.data, dataset.shape[0]
-    measured = dataset.channel_statistics() if data.mean is None or data.std is None else ([], [])
+def _image_format(config: Config, inputs: Inputs) -> ImageFormat:
+    data, dataset = config.data, inputs.dataset(config.data.source)
+    channels = dataset.shape[0]
+    measured = inputs.statistics(data.source) if data.mean is None or data.std is None else ([], [])
     statistics = {}
     for key, given, fallback in zip(("mean", "std"), (data.mean, data.std), measured, strict=True):
         values = tuple(fallback) if given is None else given

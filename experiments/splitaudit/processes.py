@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -11,7 +12,7 @@ from types import TracebackType
 from typing import Self
 
 SUPERVISED = "SPLITAUDIT_SUPERVISED"
-ERROR_PREFIX = "error: "
+MAX_LAST_WORDS = 4096
 
 # Parties take turns on shared cores, so an idle thread must sleep soon instead of spinning.
 THREAD_ENVIRONMENT = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1", "GRPC_VERBOSITY": "NONE"}
@@ -27,12 +28,15 @@ class Child:
     def __init__(self, name: str, arguments: Sequence[object], log: Path) -> None:
         self.name, self._log = name, log
         log.parent.mkdir(exist_ok=True)
-        with log.open("ab") as output:
+        # The child's standard input. Its closing says that the parent is gone, and an error comes back this way, as a
+        # full disk would keep it out of the log.
+        self._line, childs_end = socket.socketpair()
+        with log.open("ab") as output, childs_end:
             self._log_start = output.tell()
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "splitaudit", *map(str, arguments)],
                 env={**THREAD_ENVIRONMENT, **ALLOCATOR_ENVIRONMENT, **os.environ, SUPERVISED: "1"},
-                stdin=subprocess.PIPE,
+                stdin=childs_end.fileno(),
                 stdout=output,
                 stderr=output,
                 start_new_session=True,  # Ctrl-C reaches the parent alone, which then stops its children.
@@ -46,13 +50,16 @@ class Child:
         """Why it exited, in its own last words where it had any."""
         if (status := self._process.wait()) < 0:
             return f"{self.name} was killed by {signal.Signals(-status).name}"
-        lines = self._log.read_bytes()[self._log_start :].decode(errors="replace").splitlines()
-        reason = lines[-1].removeprefix(ERROR_PREFIX) if lines else f"exit status {status}"
-        return f"{self.name} failed: {reason} (see {self._log})"
+        with self._log.open("rb") as log:
+            log.seek(max(self._log_start, self._log.stat().st_size - MAX_LAST_WORDS))
+            words = self._line.recv(MAX_LAST_WORDS, socket.MSG_PEEK) or log.read(MAX_LAST_WORDS)
+        lines = words.decode(errors="replace").splitlines()
+        return f"{self.name} failed: {lines[-1] if lines else f'exit status {status}'} (see {self._log})"
 
     def stop(self) -> None:
         self._process.kill()  # Every file that matters is written atomically, so there is nothing to tidy.
-        self._process.communicate()
+        self._process.wait()
+        self._line.close()
 
 
 class Children(list[Child]):
@@ -72,3 +79,7 @@ def exit_with_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def tell_parent(error: str) -> None:
+    os.write(sys.stdin.fileno(), " ".join(error.splitlines()).encode(errors="replace")[:MAX_LAST_WORDS])

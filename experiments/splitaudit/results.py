@@ -30,6 +30,15 @@ class AttackResult(BaseModel):
     surrogate: str | None = None
     victim: str | None = None
     error: str | None = None
+    warnings: list[str] = []
+
+
+class Absence(BaseModel):
+    """An honest client that training went on without."""
+
+    client: str
+    session: str
+    epochs: list[int]  # Counted from 1.
 
 
 class Results(BaseModel):
@@ -38,7 +47,13 @@ class Results(BaseModel):
     server_layers: int
     victim: VictimResult
     attacks: list[AttackResult]
+    absences: list[Absence]
     warnings: list[str]
+
+    @property
+    def victim_warnings(self) -> list[str]:
+        """Those of `warnings` that hold whatever the attack."""
+        return [text for text in self.warnings if not any(text in attack.warnings for attack in self.attacks)]
 
     @property
     def complete(self) -> bool:

@@ -14,6 +14,7 @@ class AttackPlan(Settings):
     id: str
     holds: str  # The attacker's data, in words.
     start_epoch: int | None  # None: it meets the finished victim, frozen.
+    warnings: tuple[str, ...]
 
 
 class RunPlan(Manifest):
@@ -63,6 +64,21 @@ class RunFolder:
 
     def attacker(self, attack_id: str) -> Path:
         return self.root / f"attacker-{attack_id}"
+
+    def pending_attacks(self, plan: RunPlan) -> list[AttackPlan]:
+        """Those that join the training come first, so that the honest clients can go."""
+        pending = [attack for attack in plan.attacks if self.records.queries(attack.id) is None]
+        return sorted(pending, key=lambda attack: attack.start_epoch is None)
+
+    def needs_clients(self, plan: RunPlan) -> bool:
+        branches = any(attack.start_epoch is not None for attack in self.pending_attacks(plan))
+        return plan.trains and (branches or not self.records.victim.exists())
+
+    def client_groups(self, clients: int, groups: int) -> list[list[Path]]:
+        """Dealt out in turn, so that while one group is served the next has work to do."""
+        return [
+            [self.client(index) for index in range(first, clients, groups)] for first in range(min(groups, clients))
+        ]
 
     def log(self, process: str) -> Path:
         return self.root / "logs" / f"{process}.log"

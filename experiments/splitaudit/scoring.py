@@ -1,15 +1,16 @@
 """The scorer: the only party that sees the victim, the surrogates and the test set together."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from splitaudit.results import AttackResult, Results, VictimResult
+from splitaudit.results import Absence, AttackResult, Results, VictimResult
 from splitaudit.runs import AttackPlan, RunFolder, RunPlan
-from splitaudit_attacker.malicious import attack_seconds
+from splitaudit_attacker.malicious import attack_failure, attack_seconds
 from splitaudit_core.data.images import ImageSet, normalise
 from splitaudit_core.engine import Engine, all_finite, start_engine
 from splitaudit_core.errors import InputError, RunError
@@ -24,23 +25,29 @@ BATCH = 128
 LEARNED_MARGIN = 0.05
 
 
-def score_run(run: RunFolder, failures: Mapping[str, str] | None = None) -> Results:
-    """Write results.json. `failures` gives the reason, by id, for attacks known to have failed."""
+def score_run(run: RunFolder) -> Results:
+    """Write results.json."""
     plan = RunPlan.read(run.root)
     if not run.records.victim.exists():
         raise InputError(f"{run.root} has no trained victim yet: run its server and clients first")
     with start_engine(plan.config.compute) as engine:
         scorer = _Scorer(run, plan, engine)
         attacks = [
-            scorer.attack(attack, entry.name, (failures or {}).get(attack.id))
-            for attack, entry in zip(plan.attacks, plan.config.attack, strict=True)
+            scorer.attack(attack, entry.name) for attack, entry in zip(plan.attacks, plan.config.attack, strict=True)
         ]
+    absences = _absences(run)
     results = Results(
         mode=plan.config.training.mode,
         server_layers=plan.architecture.server_layers,
         victim=scorer.victim,
         attacks=attacks,
-        warnings=[*plan.warnings, *scorer.warnings, *_doubts(scorer.victim, attacks)],
+        absences=absences,
+        warnings=[
+            *plan.warnings,
+            *_unlearned("the victim", scorer.victim.accuracy, scorer.victim.majority_class),
+            *(f"{each.session} went on without {each.client} for {len(each.epochs)} epochs" for each in absences),
+            *(warning for attack in attacks for warning in attack.warnings),
+        ],
     )
     _gather_metrics(run)
     write_json(run.results, results.model_dump(mode="json"))
@@ -53,7 +60,6 @@ class _Scorer:
         self._test = ImageSet.read(run.test_set, engine.device)
         self._model = build_split(plan.architecture, run.scorer)
         engine.place(self._model.whole).eval()
-        self.warnings: list[str] = []
         self._encoded_by: Weights = {}
         self._activations: list[Tensor] = []
         self._victim_labels = self._predict(run.records.victim, "the victim")
@@ -64,33 +70,38 @@ class _Scorer:
             weights=self._publish(run.records.victim, "victim.safetensors"),
         )
 
-    def attack(self, plan: AttackPlan, name: str, failure: str | None) -> AttackResult:
-        result = AttackResult(id=plan.id, name=name, status="failed", holds=plan.holds, start_epoch=plan.start_epoch)
-        folder, queries = self._run.attacker(plan.id), self._run.records.queries(plan.id)
-        if queries is None:
-            return result.model_copy(update={"error": failure or "it has not run to its end"})
-        victim_labels, victim_file = self._victim_labels, self.victim.weights
+    def attack(self, plan: AttackPlan, name: str) -> AttackResult:
         try:
-            if plan.start_epoch is not None:
-                poisoned = self._run.records.poisoned_victim(plan.id)
-                victim_labels = self._predict(poisoned, f"the victim of {plan.id}")
-                victim_file = self._publish(poisoned, f"victim-{plan.id}.safetensors")
-            labels, seconds = self._predict(folder / SURROGATE, plan.id), attack_seconds(folder)
+            if (queries := self._run.records.queries(plan.id)) is None:
+                raise RunError(attack_failure(self._run.attacker(plan.id)) or "it has not run to its end")
+            figures, warnings = self._measure(plan)
+            figures |= {"status": "done", "queries": queries}
         except (InputError, RunError, OSError) as error:
-            return result.model_copy(update={"error": str(error)})
+            figures = {"status": "failed", "error": str(error)}
+            warnings = [f"{plan.id} failed, which is no sign of safety: {error}"]
+        known = plan.model_dump(exclude={"warnings"})
+        return AttackResult(name=name, warnings=[*plan.warnings, *warnings], **known, **figures)
+
+    def _measure(self, plan: AttackPlan) -> tuple[dict[str, Any], list[str]]:
+        folder, warnings = self._run.attacker(plan.id), []
+        victim_labels, victim_file = self._victim_labels, self.victim.weights
+        if plan.start_epoch is not None:
+            poisoned, title = self._run.records.poisoned_victim(plan.id), f"the victim of {plan.id}"
+            victim_labels = self._predict(poisoned, title)
+            victim_file = self._publish(poisoned, f"victim-{plan.id}.safetensors")
+            warnings = list(_unlearned(title, _share(victim_labels, self._test.labels), self.victim.majority_class))
+        labels = self._predict(folder / SURROGATE, plan.id)
         if len(labels.unique()) == 1:
-            self.warnings.append(f"the surrogate of {plan.id} names one class for every image: its fit may have failed")
+            warnings.append(f"the surrogate of {plan.id} names one class for every image: its fit may have failed")
         figures = {
-            "status": "done",
             "accuracy": _share(labels, self._test.labels),
             "fidelity": _share(labels, victim_labels),
             "victim_accuracy": _share(victim_labels, self._test.labels),
-            "queries": queries,
-            "seconds": round(seconds, 2),
+            "seconds": round(attack_seconds(folder), 2),
             "surrogate": f"{folder.name}/{SURROGATE}",
             "victim": victim_file,
         }
-        return result.model_copy(update=figures)
+        return figures, warnings
 
     @torch.no_grad()
     def _predict(self, weights: Path, title: str) -> Tensor:
@@ -124,29 +135,27 @@ def _share(labels: Tensor, reference: Tensor) -> float:
     return int((labels == reference).sum()) / len(labels)
 
 
-def _doubts(victim: VictimResult, attacks: list[AttackResult]) -> Iterator[str]:
-    """Reasons why a low fidelity here would not show that the cut is safe."""
-    accuracies = {"the victim": victim.accuracy}
-    accuracies |= {
-        f"the victim of {a.id}": a.victim_accuracy
-        for a in attacks
-        if a.victim_accuracy is not None and a.start_epoch is not None
-    }
-    for title, accuracy in accuracies.items():
-        if accuracy < victim.majority_class + LEARNED_MARGIN * (1 - victim.majority_class):
-            yield (
-                f"{title} scores {accuracy:.1%}, and always naming one class scores {victim.majority_class:.1%}. "
-                "It has learned next to nothing, so fidelity to it says nothing about a trained model"
-            )
-    for attack in attacks:
-        if attack.status == "failed":
-            yield f"{attack.id} failed, which is no sign of safety: {attack.error}"
+def _unlearned(title: str, accuracy: float, majority_class: float) -> Iterator[str]:
+    if accuracy < majority_class + LEARNED_MARGIN * (1 - majority_class):
+        yield (
+            f"{title} scores {accuracy:.1%}, and always naming one class scores {majority_class:.1%}. "
+            "It has learned next to nothing, so fidelity to it says nothing about a trained model"
+        )
+
+
+def _absences(run: RunFolder) -> list[Absence]:
+    missed: dict[tuple[str, str], list[int]] = {}
+    for session, epochs in run.records.absences().items():
+        for epoch, clients in sorted(epochs.items()):
+            for client in clients:
+                missed.setdefault((session, client), []).append(epoch + 1)
+    return [Absence(client=client, session=session, epochs=epochs) for (session, client), epochs in missed.items()]
 
 
 def _gather_metrics(run: RunFolder) -> None:
     lines = [
-        json.dumps({"party": path.parent.name, **json.loads(line)}) + "\n"
+        json.dumps({"party": path.parent.name, **metrics}) + "\n"
         for path in sorted(run.root.glob(f"*/{METRICS}"))
-        for line in path.read_text(encoding="utf-8").splitlines()
+        for metrics in Journal(path.parent).recorded()
     ]
     write_bytes(run.root / METRICS, "".join(lines).encode())

@@ -23,19 +23,28 @@ class Join:
     pass
 
 
-# A repeated request equals the first, whatever tensors it carries, so it can never buy a second answer.
+@dataclass(frozen=True)
+class Fetch:
+    epoch: int
+
+
 @dataclass(frozen=True)
 class Step:
     epoch: int
     step: int
-    activations: Tensor = field(compare=False)
-    labels: Tensor = field(compare=False)
+    activations: Tensor
+    labels: Tensor
 
 
 @dataclass(frozen=True)
 class Sync:
     epoch: int
-    weights: Weights = field(compare=False)
+    weights: Weights
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    pass
 
 
 @dataclass(frozen=True)
@@ -43,8 +52,9 @@ class Leave:
     completed: bool
 
 
-Request = Join | Step | Sync | Leave
-Reply = Message | Tensor  # A gradient is encoded by the gRPC thread, while the model's thread moves on.
+Request = Join | Fetch | Step | Sync | Heartbeat | Leave
+# A gradient is encoded by the gRPC thread, while the model's thread moves on. Bytes are a reply that many seats share.
+Reply = Message | Tensor | bytes
 
 
 @dataclass
@@ -53,6 +63,11 @@ class Call:
     request: Request
     outcome: Reply | Refusal | None = None
     ended: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def place(self) -> tuple[object, ...]:
+        """A call in the same place is a repeat, whatever tensors it carries, so it can never buy a second answer."""
+        return type(self.request), *(value for value in vars(self.request).values() if isinstance(value, int))
 
     def end(self, outcome: Reply | Refusal) -> None:
         self.outcome = outcome

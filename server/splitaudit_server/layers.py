@@ -1,53 +1,97 @@
 """The server-side layers: activations and labels in, the gradient out."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 
 import torch
 from grpc import StatusCode
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from splitaudit_core.engine import Engine, all_finite
+from splitaudit_core.engine import Engine, all_finite, peak
 from splitaudit_core.optimise import MomentumSGD
 from splitaudit_core.settings import TrainingSettings
 from splitaudit_server.calls import Refusal, Step
+from splitaudit_server.limits import MAX_ACTIVATION, too_large
 
 Arithmetic = Callable[[], AbstractContextManager[object]]
 
+OVERFLOW = "these activations overflow the server's layers"
+
+
+class ForwardPass:
+    def __init__(self, module: nn.Module, activations: Tensor, arithmetic: Arithmetic) -> None:
+        self.activations = activations.detach().requires_grad_()
+        try:
+            with arithmetic():
+                # A copy, as the first layer may work in place.
+                self.logits = module(self.activations.to(torch.float32, copy=True)).float()
+        except ValueError:
+            if len(activations) > 1:
+                raise
+            raise Refusal(StatusCode.INVALID_ARGUMENT, "BatchNorm needs more than one row") from None
+
+    def differentiate(self, labels: Tensor, weights: Sequence[Tensor] = ()) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The loss, and its gradients for the activations and for `weights`."""
+        loss = F.cross_entropy(self.logits, labels.to(self.logits.device))
+        gradient, *weight_gradients = torch.autograd.grad(
+            loss, [self.activations, *weights], materialize_grads=True, retain_graph=not weights
+        )
+        if not all_finite(loss, gradient):
+            raise too_large(OVERFLOW)
+        return loss, gradient.contiguous().cpu(), weight_gradients
+
 
 class FrozenLayers:
-    """Answers in eval mode and true float32, and never changes."""
+    """Answers in eval mode and float32, and never changes."""
 
     def __init__(self, module: nn.Module, engine: Engine) -> None:
-        self._module = module.eval().requires_grad_(False)
-        self._device = engine.device
+        self._module, self._engine = module.eval().requires_grad_(False), engine
+        self._latest: ForwardPass | None = None
 
     def gradient(self, step: Step) -> Tensor:
-        return _differentiate(self._module, step, [], self._device, nullcontext)[1]
+        return self._forward(step.activations).differentiate(step.labels)[1]
+
+    def _forward(self, activations: Tensor) -> ForwardPass:
+        """Many attacks send one batch with label after label, and those steps can share a forward pass."""
+        activations, latest = activations.to(self._engine.device), self._latest
+        if latest and latest.activations.dtype == activations.dtype and latest.activations.equal(activations):
+            return latest
+        self._latest, earlier_state = None, self._engine.random_state()
+        forward = ForwardPass(self._module, activations, self._engine.fast_float32)
+        if self._engine.random_state().equal(earlier_state):  # Else a user's layer is random in eval mode too.
+            self._latest = forward
+        return forward
 
 
 class LearningLayers:
     """Answers in training mode, and learns from every batch that it answers."""
 
-    def __init__(self, module: nn.Module, engine: Engine, settings: TrainingSettings, *, under_attack: bool) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        engine: Engine,
+        settings: TrainingSettings,
+        *,
+        gradient_limit: float,
+        under_attack: bool,
+    ) -> None:
         self.optimiser = MomentumSGD(module, settings)
-        self._module = module.train()
-        self._device = engine.device
-        self._arithmetic: Arithmetic = nullcontext if under_attack else engine.fast
+        self._module, self._device, self._gradient_limit = module.train(), engine.device, gradient_limit
+        self._arithmetic: Arithmetic = engine.fast_float32 if under_attack else engine.fast
         self._buffers = list(module.buffers())
         self._pending: list[Tensor] = []
 
     def gradient(self, step: Step) -> tuple[float, Tensor]:
         """The loss and the gradient. The weights move at the next `update`."""
+        if peak(step.activations) > MAX_ACTIVATION:
+            raise too_large(f"activations over {MAX_ACTIVATION:g} could overflow the server's layers")
         statistics = [buffer.clone() for buffer in self._buffers]
         try:
-            loss, gradient, weight_gradients = _differentiate(
-                self._module, step, self.optimiser.parameters, self._device, self._arithmetic
-            )
-            # A finite norm keeps every entry under 2e19, so the update cannot overflow either.
-            if not all_finite(nn.utils.get_total_norm(weight_gradients).to(self._device), *self._buffers):
-                raise _overflow()
+            forward = ForwardPass(self._module, step.activations.to(self._device), self._arithmetic)
+            loss, gradient, weight_gradients = forward.differentiate(step.labels, self.optimiser.parameters)
+            if not (nn.utils.get_total_norm(weight_gradients) <= self._gradient_limit and all_finite(*self._buffers)):
+                raise too_large(OVERFLOW)
         except Refusal:
             for buffer, earlier in zip(self._buffers, statistics, strict=True):
                 buffer.copy_(earlier)
@@ -62,25 +106,3 @@ class LearningLayers:
         if self._pending:
             self.optimiser.step(self._pending, learning_rate)
             self._pending = []
-
-
-def _differentiate(
-    module: nn.Module, step: Step, weights: Sequence[Tensor], device: torch.device, arithmetic: Arithmetic
-) -> tuple[Tensor, Tensor, list[Tensor]]:
-    activations = step.activations.to(device).detach().requires_grad_()
-    try:
-        with arithmetic():
-            logits = module(activations.to(torch.float32, copy=True))  # A copy, as the first layer may work in place.
-    except ValueError:
-        if len(activations) > 1:
-            raise
-        raise Refusal(StatusCode.INVALID_ARGUMENT, "BatchNorm needs more than one row") from None
-    loss = F.cross_entropy(logits.float(), step.labels.to(device))
-    gradient, *weight_gradients = torch.autograd.grad(loss, [activations, *weights], materialize_grads=True)
-    if not all_finite(loss, gradient):
-        raise _overflow()
-    return loss, gradient.contiguous().cpu(), weight_gradients
-
-
-def _overflow() -> Refusal:
-    return Refusal(StatusCode.OUT_OF_RANGE, "these activations overflow the server's layers")

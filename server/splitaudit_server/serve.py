@@ -1,30 +1,23 @@
-"""A server's whole life: train the victim, then face each attack that has not yet completed."""
+"""The server's process."""
 
 import logging
-import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from splitaudit_core.checkpoints import Checkpoints
 from splitaudit_core.engine import start_engine
-from splitaudit_core.files import Weights, read_tensors, write_bytes, write_tensors
+from splitaudit_core.files import write_bytes
 from splitaudit_core.journal import Journal
 from splitaudit_core.models.architecture import build_split
-from splitaudit_core.parties import INITIAL_WEIGHTS, ServerParty, occupy
-from splitaudit_core.seeds import seed_layers
-from splitaudit_core.wire import splitaudit_pb2 as pb
-from splitaudit_server.calls import Join, Leave, Refusal, Step
-from splitaudit_server.layers import FrozenLayers
+from splitaudit_core.parties import ServerParty, occupy
+from splitaudit_server.programme import Programme
 from splitaudit_server.records import STOPPED, ServerRecords
+from splitaudit_server.seats import COMPLETED, Seat
 from splitaudit_server.service import Service, listening
-from splitaudit_server.switchboard import Seat, Switchboard
-from splitaudit_server.training import Course, TrainingSession
+from splitaudit_server.switchboard import Switchboard
 from splitaudit_server.validation import Validator
 from splitaudit_server.venue import Venue
 
 log = logging.getLogger(__name__)
-
-MAX_FROZEN_ROWS = 1024
 
 
 def serve(folder: Path, address: str, *, insecure: bool = False, threads: int | None = None) -> None:
@@ -36,114 +29,21 @@ def serve(folder: Path, address: str, *, insecure: bool = False, threads: int | 
         shape = layout.activation_shape(party.architecture.images.shape)
         board = Switchboard(_seats(party, records))
         service = Service(party, Validator(shape, party.architecture.classes, layout.client.state_dict()), board.submit)
-        with listening(service, party, address, insecure=insecure) as bound:
+        with listening(service, folder, party, address, insecure=insecure) as bound:
             log.info("listening on %s; the server's layers start at %s", bound, next(iter(layout.server.state_dict())))
             write_bytes(records.address, bound.encode())
             try:
-                _Programme(Venue(folder, party, engine, Journal(folder), board, shape), records).run()
+                Programme(Venue(folder, party, engine, Journal(folder), records, board, shape)).run()
             finally:
                 records.address.unlink(missing_ok=True)
                 board.close(STOPPED)
 
 
 def _seats(party: ServerParty, records: ServerRecords) -> Iterator[Seat]:
-    yield from (Seat(name) for name in party.clients)
+    yield from (Seat(name, may_rejoin=party.network.min_clients is not None) for name in party.clients)
     for attack in party.attacks:
-        done = Leave(completed=True) if records.queries(attack.id) is not None else None
+        done = COMPLETED if records.queries(attack.id) is not None else None
         # A learning server is queried in whole batches, so colluders share out batches instead of rows.
         unit = 1 if attack.start_epoch is None else party.training.batch_size
         for index, name in enumerate(attack.seats):
             yield Seat(name, budget=unit * len(range(index, attack.queries // unit, len(attack.seats))), left=done)
-
-
-class _Programme:
-    def __init__(self, venue: Venue, records: ServerRecords) -> None:
-        self._venue, self._records, self._party, self._seats = venue, records, venue.party, venue.board.seats
-        self._open_attacks = [attack for attack in self._party.attacks if records.queries(attack.id) is None]
-        self._branching = [attack for attack in self._open_attacks if attack.start_epoch is not None]
-        self._course: Course | None = None
-
-    def run(self) -> None:
-        if self._records.victim.exists() and not self._branching:
-            victim = read_tensors(self._records.victim)
-        else:
-            write_tensors(self._records.victim, victim := self._train_victim())
-        self._frozen_model = self._venue.model(victim)
-        self._frozen = FrozenLayers(self._frozen_model.server, self._venue.engine)
-        while self._settle_attacks():
-            self._attend()
-        self._dismiss_clients()
-
-    def _train_victim(self) -> Weights:
-        settings = self._party.training
-        weights = read_tensors(self._venue.folder / INITIAL_WEIGHTS)
-        stages = []
-        if not self._party.pretrained:
-            stages.append(("training", settings.learning_rate, settings.client_learning_rate or settings.learning_rate))
-        if settings.mode == "finetune":
-            stages.append(("finetuning", settings.finetune_learning_rate, settings.finetune_learning_rate))
-        branch_epochs = tuple(attack.start_epoch for attack in self._party.attacks if attack.start_epoch)
-        for name, server_rate, client_rate in stages:
-            self._course = Course(name, weights, server_rate, client_rate, branch_epochs)
-            reached = max(Checkpoints(self._venue.folder, name).epochs(), default=0)
-            weights = TrainingSession(self._venue, self._course, reached, name=name).run()
-        return weights
-
-    def _attend(self) -> None:
-        """Serve whoever calls next. Attacks never share a session, so their order changes nothing."""
-        attack_of = {name: attack for attack in self._open_attacks for name in attack.seats}
-        names = [*attack_of, *(() if self._branching else self._party.clients)]
-        seat = self._venue.board.wait_for([self._seats[name] for name in names if not self._seats[name].left], None)
-        if seat is None or seat.left:
-            return
-        if (attack := attack_of.get(seat.name)) in self._branching:
-            assert attack is not None and attack.start_epoch is not None and self._course is not None
-            attackers = [self._seats[name] for name in attack.seats]
-            name = f"training with {attack.id}"
-            session = TrainingSession(self._venue, self._course, attack.start_epoch, name=name, attackers=attackers)
-            write_tensors(self._records.poisoned_victim(attack.id), session.run())
-            self._branching.remove(attack)
-        elif attack is None or attack.start_epoch is not None:
-            self._dismiss(seat)
-        else:
-            self._answer_frozen(seat)
-
-    def _answer_frozen(self, seat: Seat) -> None:
-        match seat.request:
-            case Join():
-                row_bytes = 4 * math.prod(self._venue.activation_shape) + 8
-                rows = min(MAX_FROZEN_ROWS, (self._party.network.max_message_bytes - 1024) // row_bytes)
-                self._venue.admit(seat, "frozen", self._frozen_model, None, rows)
-            case Step() as step:
-                seed_layers(self._party.seed, seat.name, step.step)  # A user's layer may be random in eval mode too.
-                try:
-                    seat.answer(self._frozen.gradient(step))
-                except Refusal as refusal:
-                    seat.refuse(refusal)
-
-    def _settle_attacks(self) -> bool:
-        """Close the attacks whose seats have all left, and say whether any is still open."""
-        for attack in list(self._open_attacks):
-            seats = [self._seats[name] for name in attack.seats]
-            if not all(seat.left for seat in seats):
-                continue
-            self._open_attacks.remove(attack)
-            if attack in self._branching:
-                self._branching.remove(attack)
-            elif all(seat.left == Leave(completed=True) for seat in seats):
-                self._records.record_completion(attack.id, queries := sum(seat.queries for seat in seats))
-                log.info("%s completed after %d queries", attack.id, queries)
-                continue
-            log.warning("%s did not complete", attack.id)
-        return bool(self._open_attacks)
-
-    def _dismiss_clients(self) -> None:
-        for seat in (self._seats[name] for name in self._party.clients):
-            took_part = seat.answered is not None and not seat.left
-            if self._venue.board.wait_for([seat], self._party.network.deadline if took_part else 0) and seat.waiting:
-                self._dismiss(seat)
-
-    def _dismiss(self, seat: Seat) -> None:
-        seat.answer(pb.JoinReply())
-        if seat.name in self._party.clients:
-            seat.left = Leave(completed=True)

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from splitaudit_core.checkpoints import Checkpoints
-from splitaudit_core.errors import RunError
 from splitaudit_core.files import Weights, snapshot
 from splitaudit_core.optimise import rate_factor
 from splitaudit_core.seeds import seed_layers
 from splitaudit_core.wire import splitaudit_pb2 as pb
-from splitaudit_core.wire.codec import encode_weights
-from splitaudit_server.aggregation import average
-from splitaudit_server.calls import Leave, Refusal, Request, Step, Sync
+from splitaudit_server.aggregation import Aggregator
+from splitaudit_server.calls import Refusal, Step, Sync
 from splitaudit_server.layers import LearningLayers
-from splitaudit_server.switchboard import Seat
-from splitaudit_server.venue import Venue
+from splitaudit_server.limits import UploadLimits, gradient_limit
+from splitaudit_server.roster import Roster
+from splitaudit_server.seats import Seat, Turn
+from splitaudit_server.venue import Venue, client_weights
 
 log = logging.getLogger(__name__)
 
@@ -41,22 +41,29 @@ class TrainingSession:
     ) -> None:
         self._venue, self._course, self._first_epoch, self._name = venue, course, first_epoch, name
         self._settings, self._steps = venue.party.training, venue.party.steps_per_epoch
-        self._attackers = attackers
-        self._seats = [*(venue.board.seats[client] for client in venue.party.clients), *attackers]
+        self._branch, self._roster = bool(attackers), Roster(venue, attackers)
         self._checkpoints = Checkpoints(venue.folder, course.name)
+        # Limits come from the course's first weights, so that neither a resume nor a patient attacker can move them.
+        first = venue.model(course.initial_weights)
+        self._upload_limits = UploadLimits(first.client, venue.party.architecture.images.shape, venue.engine.device)
+        limit = gradient_limit(list(first.server.parameters()), course.server_rate)
         self._model = venue.model(
             self._checkpoints.load(first_epoch, "model") if first_epoch else course.initial_weights
         )
-        self._layers = LearningLayers(self._model.server, venue.engine, self._settings, under_attack=bool(attackers))
+        self._layers = LearningLayers(
+            self._model.server, venue.engine, self._settings, gradient_limit=limit, under_attack=self._branch
+        )
         if first_epoch:
             self._layers.optimiser.load(self._checkpoints.load(first_epoch, "velocity"))
+        self._offer = client_weights(self._model, first_epoch)
 
     def run(self) -> Weights:
         """Returns the whole model: the clients' last average and the server's layers."""
         epochs = range(self._first_epoch, self._settings.epochs)
         if epochs:
-            self._admit_all()
+            self._roster.assemble(self._admit)
         for epoch in epochs:
+            self._roster.readmit(self._admit)
             started, earlier_rows = time.monotonic(), self._rows_served()
             losses = [loss for step in range(self._steps) for loss in self._round(epoch, step)]
             self._synchronise(epoch)
@@ -65,26 +72,22 @@ class TrainingSession:
             self._venue.journal.record(session=self._name, epoch=epoch + 1, loss=loss, images=rows, seconds=seconds)
             log.info("%s: epoch %d, loss %.4f, %.0f images/s", self._name, epoch + 1, loss, rows / seconds)
         self._venue.journal.progress(self._name, 1, 1)
-        for seat in self._seats:
-            seat.turn = None
         return snapshot(self._model.whole.state_dict())
 
-    def _admit_all(self) -> None:
+    def _admit(self, seat: Seat) -> None:
+        epoch = self._offer.epoch
+        missed = self._venue.records.absences().get(self._course.name, {}).get(epoch - 1, ())
+        has_checkpoint = 0 < epoch == self._first_epoch and seat.name not in missed
         schedule = pb.Schedule(
-            first_epoch=self._first_epoch,
+            first_epoch=epoch,
             epochs=self._settings.epochs,
             steps_per_epoch=self._steps,
             learning_rate=self._course.client_rate,
-            continues=self._course.name if self._first_epoch else "",
-            kept_epochs=() if self._attackers else self._course.branch_epochs,
-            checkpointed=not self._attackers,
+            continues=self._course.name if has_checkpoint else "",
+            kept_epochs=() if self._branch else self._course.branch_epochs,
+            checkpointed=not self._branch,
         )
-        for index, seat in enumerate(self._seats):
-            self._venue.journal.progress("waiting for clients", index, len(self._seats))
-            if not seat.answered:  # Parties may start in any order, so the deadline runs from a client's first call.
-                self._venue.board.wait_for([seat], None)
-            if self._next_request(seat):
-                self._venue.admit(seat, self._name, self._model, schedule, self._settings.batch_size)
+        self._venue.admit(seat, self._name, Turn(self._settings.batch_size, schedule, epoch), self._offer)
 
     def _round(self, epoch: int, step: int) -> list[float]:
         """Serve one step of every client, in a fixed order."""
@@ -92,8 +95,10 @@ class TrainingSession:
         self._venue.journal.progress(self._name, done - skipped * self._steps, total - skipped * self._steps)
         rate = self._course.server_rate * rate_factor(self._settings.schedule, done, total)
         losses = []
-        for position, seat in enumerate(self._seats):
-            while isinstance(request := self._next_request(seat), Step):
+        for position, seat in enumerate(self._roster.seats):
+            for request in self._roster.attempts(seat):
+                if not isinstance(request, Step):
+                    break
                 seed_layers(self._venue.party.seed, epoch, step, position)
                 try:
                     loss, gradient = self._layers.gradient(request)
@@ -109,31 +114,30 @@ class TrainingSession:
         return losses
 
     def _synchronise(self, epoch: int) -> None:
-        uploads = [request.weights for seat in self._seats if isinstance(request := self._next_request(seat), Sync)]
-        self._model.client.load_state_dict(mean := average(uploads))
-        if not self._attackers:
-            # Before any reply, so that no client is ever more than one checkpoint ahead.
+        aggregator = Aggregator(self._settings)
+        synced = [seat for seat in self._roster.seats if self._take_upload(seat, aggregator)]
+        self._model.client.load_state_dict(aggregator.result())
+        self._venue.records.record_absences(self._name, epoch, self._roster.absent)
+        if not self._branch:
+            # Before any client can start the next epoch, so that none is ever more than one checkpoint ahead.
             state = {"model": self._model.whole.state_dict(), "velocity": self._layers.optimiser.velocity}
             self._checkpoints.save(epoch + 1, state, keep=self._course.branch_epochs)
-        reply = pb.SyncReply()
-        encode_weights(mean, reply.client_weights)
-        for seat in self._seats:
-            if seat.waiting:
-                seat.answer(reply)
+        self._offer = client_weights(self._model, epoch + 1)
+        for seat in synced:
+            seat.offer(self._offer)
 
-    def _next_request(self, seat: Seat) -> Request | None:
-        """The seat's waiting request. An attacker that is gone has none; an honest client that is gone ends the run."""
-        deadline = self._venue.party.network.deadline
-        on_time = self._venue.board.wait_for([seat], deadline)
-        if on_time and not seat.left:
-            return seat.request
-        problem = "left the run" if on_time else f"was silent for {deadline:g} s (network.deadline)"
-        if not any(seat is attacker for attacker in self._attackers):
-            raise RunError(f"{seat.name} {problem}")
-        if not on_time:
-            log.warning("%s %s, and was dropped", seat.name, problem)
-            seat.leave(Leave(completed=False))
-        return None
+    def _take_upload(self, seat: Seat, aggregator: Aggregator) -> bool:
+        for request in self._roster.attempts(seat):
+            assert isinstance(request, Sync)
+            try:
+                self._upload_limits.check(request.weights)
+            except Refusal as refusal:
+                seat.refuse(refusal)
+                continue
+            aggregator.add(request.weights)
+            seat.answer(pb.SyncReply())
+            return True
+        return False
 
     def _rows_served(self) -> int:
-        return sum(seat.queries for seat in self._seats)
+        return sum(seat.queries for seat in self._roster.seats)

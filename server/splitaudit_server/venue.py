@@ -11,7 +11,9 @@ from splitaudit_core.models.split import SplitModel
 from splitaudit_core.parties import ServerParty
 from splitaudit_core.wire import splitaudit_pb2 as pb
 from splitaudit_core.wire.codec import encode_weights
-from splitaudit_server.switchboard import Seat, Switchboard, Turn
+from splitaudit_server.records import ServerRecords
+from splitaudit_server.seats import ClientWeights, Seat, Turn
+from splitaudit_server.switchboard import Switchboard
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Venue:
     party: ServerParty
     engine: Engine
     journal: Journal
+    records: ServerRecords
     board: Switchboard
     activation_shape: tuple[int, ...]
 
@@ -29,21 +32,23 @@ class Venue:
         self.engine.place(model.whole)
         return model
 
-    def admit(self, seat: Seat, name: str, model: SplitModel, schedule: pb.Schedule | None, max_rows: int) -> None:
+    def admit(self, seat: Seat, name: str, turn: Turn, weights: ClientWeights) -> None:
         """Answer a waiting Join."""
-        reply = pb.JoinReply(
-            session=pb.Session(
-                name=name,
-                server_layers=self.party.architecture.server_layers,
-                activation_shape=self.activation_shape,
-                classes=self.party.architecture.classes,
-                max_rows=max_rows,
-                queries=seat.budget,
-                schedule=schedule,
-            )
+        session = pb.Session(
+            name=name,
+            server_layers=self.party.architecture.server_layers,
+            activation_shape=self.activation_shape,
+            classes=self.party.architecture.classes,
+            max_rows=turn.max_rows,
+            queries=seat.budget,
+            schedule=turn.schedule,
         )
-        encode_weights(model.client.state_dict(), reply.session.client_weights)
-        seat.answer(reply)
-        seat.turn = (
-            Turn(schedule.first_epoch, schedule.steps_per_epoch, max_rows) if schedule else Turn(0, None, max_rows)
-        )
+        seat.answer(pb.JoinReply(session=session))
+        seat.turn = turn
+        seat.offer(weights)
+
+
+def client_weights(model: SplitModel, epoch: int) -> ClientWeights:
+    reply = pb.FetchReply()
+    encode_weights(model.client.state_dict(), reply.client_weights)
+    return ClientWeights(epoch, reply.SerializeToString())

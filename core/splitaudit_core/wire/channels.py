@@ -1,9 +1,12 @@
 """What both ends of a connection must agree on."""
 
-import hashlib
+import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from splitaudit_core.errors import InputError
 from splitaudit_core.settings import NetworkSettings
+from splitaudit_core.wire.credentials import SERVER_NAME
 
 KEEPALIVE_MS = 30_000
 
@@ -23,9 +26,19 @@ def channel_options(network: NetworkSettings) -> list[tuple[str, int]]:
     ]
 
 
-def token_digest(token: str) -> str:
-    """What the server keeps in place of a client's token."""
-    return hashlib.sha256(token.encode()).hexdigest()
+def dial(address: str, certificate: bytes | None, network: NetworkSettings) -> grpc.Channel:
+    """A channel with a socket of its own, which trusts only `certificate`. Without one, nothing is encrypted."""
+    split_address(address)
+    options = [*channel_options(network), ("grpc.use_local_subchannel_pool", 1)]
+    if certificate is None:
+        return grpc.insecure_channel(address, options)
+    credentials = grpc.ssl_channel_credentials(certificate)
+    return grpc.secure_channel(address, credentials, [*options, ("grpc.ssl_target_name_override", SERVER_NAME)])
+
+
+def check_health(channel: grpc.Channel, timeout: float) -> grpc.RpcError | None:
+    """None if the server answers, else why it does not."""
+    return HealthStub(channel).Check.future(HealthCheckRequest(), timeout=timeout).exception()
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -24,21 +24,19 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%splitaudit_core/wire/splitaudit.proto\x12\rsplitaudit.v1\"J\n\x06Tensor\x12#\n\x05\x64type\x18\x01 \x01(\x0e\x32\x14.splitaudit.v1.DType\x12\r\n\x05shape\x18\x02 \x03(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\r\n\x0bJoinRequest\"4\n\tJoinReply\x12\'\n\x07session\x18\x01 \x01(\x0b\x32\x16.splitaudit.v1.Session\"\xc8\x02\n\x07Session\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rserver_layers\x18\x02 \x01(\r\x12\x18\n\x10\x61\x63tivation_shape\x18\x03 \x03(\r\x12\x0f\n\x07\x63lasses\x18\x04 \x01(\r\x12\x10\n\x08max_rows\x18\x05 \x01(\r\x12\x14\n\x07queries\x18\x06 \x01(\x04H\x00\x88\x01\x01\x12)\n\x08schedule\x18\x07 \x01(\x0b\x32\x17.splitaudit.v1.Schedule\x12\x41\n\x0e\x63lient_weights\x18\x08 \x03(\x0b\x32).splitaudit.v1.Session.ClientWeightsEntry\x1aK\n\x12\x43lientWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.splitaudit.v1.Tensor:\x02\x38\x01\x42\n\n\x08_queries\"\x9d\x01\n\x08Schedule\x12\x13\n\x0b\x66irst_epoch\x18\x01 \x01(\r\x12\x0e\n\x06\x65pochs\x18\x02 \x01(\r\x12\x17\n\x0fsteps_per_epoch\x18\x03 \x01(\r\x12\x15\n\rlearning_rate\x18\x04 \x01(\x01\x12\x11\n\tcontinues\x18\x05 \x01(\t\x12\x13\n\x0bkept_epochs\x18\x06 \x03(\r\x12\x14\n\x0c\x63heckpointed\x18\x07 \x01(\x08\"}\n\x0bStepRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0c\n\x04step\x18\x02 \x01(\r\x12*\n\x0b\x61\x63tivations\x18\x03 \x01(\x0b\x32\x15.splitaudit.v1.Tensor\x12%\n\x06labels\x18\x04 \x01(\x0b\x32\x15.splitaudit.v1.Tensor\"4\n\tStepReply\x12\'\n\x08gradient\x18\x01 \x01(\x0b\x32\x15.splitaudit.v1.Tensor\"\xb0\x01\n\x0bSyncRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x45\n\x0e\x63lient_weights\x18\x02 \x03(\x0b\x32-.splitaudit.v1.SyncRequest.ClientWeightsEntry\x1aK\n\x12\x43lientWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.splitaudit.v1.Tensor:\x02\x38\x01\"\x9d\x01\n\tSyncReply\x12\x43\n\x0e\x63lient_weights\x18\x01 \x03(\x0b\x32+.splitaudit.v1.SyncReply.ClientWeightsEntry\x1aK\n\x12\x43lientWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.splitaudit.v1.Tensor:\x02\x38\x01\"!\n\x0cLeaveRequest\x12\x11\n\tcompleted\x18\x01 \x01(\x08\"\x0c\n\nLeaveReply*~\n\x05\x44Type\x12\x15\n\x11\x44TYPE_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x46LOAT32\x10\x01\x12\x0c\n\x08\x42\x46LOAT16\x10\x02\x12\x0b\n\x07\x46LOAT16\x10\x03\x12\x0b\n\x07\x46LOAT64\x10\x04\x12\t\n\x05INT64\x10\x05\x12\t\n\x05INT32\x10\x06\x12\t\n\x05UINT8\x10\x07\x12\x08\n\x04\x42OOL\x10\x08\x32\x8a\x02\n\rSplitLearning\x12<\n\x04Join\x12\x1a.splitaudit.v1.JoinRequest\x1a\x18.splitaudit.v1.JoinReply\x12<\n\x04Step\x12\x1a.splitaudit.v1.StepRequest\x1a\x18.splitaudit.v1.StepReply\x12<\n\x04Sync\x12\x1a.splitaudit.v1.SyncRequest\x1a\x18.splitaudit.v1.SyncReply\x12?\n\x05Leave\x12\x1b.splitaudit.v1.LeaveRequest\x1a\x19.splitaudit.v1.LeaveReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%splitaudit_core/wire/splitaudit.proto\x12\rsplitaudit.v1\"J\n\x06Tensor\x12#\n\x05\x64type\x18\x01 \x01(\x0e\x32\x14.splitaudit.v1.DType\x12\r\n\x05shape\x18\x02 \x03(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\r\n\x0bJoinRequest\"4\n\tJoinReply\x12\'\n\x07session\x18\x01 \x01(\x0b\x32\x16.splitaudit.v1.Session\"\xb8\x01\n\x07Session\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rserver_layers\x18\x02 \x01(\r\x12\x18\n\x10\x61\x63tivation_shape\x18\x03 \x03(\r\x12\x0f\n\x07\x63lasses\x18\x04 \x01(\r\x12\x10\n\x08max_rows\x18\x05 \x01(\r\x12\x14\n\x07queries\x18\x06 \x01(\x04H\x00\x88\x01\x01\x12)\n\x08schedule\x18\x07 \x01(\x0b\x32\x17.splitaudit.v1.ScheduleB\n\n\x08_queries\"\x9d\x01\n\x08Schedule\x12\x13\n\x0b\x66irst_epoch\x18\x01 \x01(\r\x12\x0e\n\x06\x65pochs\x18\x02 \x01(\r\x12\x17\n\x0fsteps_per_epoch\x18\x03 \x01(\r\x12\x15\n\rlearning_rate\x18\x04 \x01(\x01\x12\x11\n\tcontinues\x18\x05 \x01(\t\x12\x13\n\x0bkept_epochs\x18\x06 \x03(\r\x12\x14\n\x0c\x63heckpointed\x18\x07 \x01(\x08\"\x1d\n\x0c\x46\x65tchRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\r\"\x9f\x01\n\nFetchReply\x12\x44\n\x0e\x63lient_weights\x18\x01 \x03(\x0b\x32,.splitaudit.v1.FetchReply.ClientWeightsEntry\x1aK\n\x12\x43lientWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.splitaudit.v1.Tensor:\x02\x38\x01\"}\n\x0bStepRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0c\n\x04step\x18\x02 \x01(\r\x12*\n\x0b\x61\x63tivations\x18\x03 \x01(\x0b\x32\x15.splitaudit.v1.Tensor\x12%\n\x06labels\x18\x04 \x01(\x0b\x32\x15.splitaudit.v1.Tensor\"4\n\tStepReply\x12\'\n\x08gradient\x18\x01 \x01(\x0b\x32\x15.splitaudit.v1.Tensor\"\xb0\x01\n\x0bSyncRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x45\n\x0e\x63lient_weights\x18\x02 \x03(\x0b\x32-.splitaudit.v1.SyncRequest.ClientWeightsEntry\x1aK\n\x12\x43lientWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.splitaudit.v1.Tensor:\x02\x38\x01\"\x0b\n\tSyncReply\"\x12\n\x10HeartbeatRequest\"\x10\n\x0eHeartbeatReply\"!\n\x0cLeaveRequest\x12\x11\n\tcompleted\x18\x01 \x01(\x08\"\x0c\n\nLeaveReply*~\n\x05\x44Type\x12\x15\n\x11\x44TYPE_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x46LOAT32\x10\x01\x12\x0c\n\x08\x42\x46LOAT16\x10\x02\x12\x0b\n\x07\x46LOAT16\x10\x03\x12\x0b\n\x07\x46LOAT64\x10\x04\x12\t\n\x05INT64\x10\x05\x12\t\n\x05INT32\x10\x06\x12\t\n\x05UINT8\x10\x07\x12\x08\n\x04\x42OOL\x10\x08\x32\x98\x03\n\rSplitLearning\x12<\n\x04Join\x12\x1a.splitaudit.v1.JoinRequest\x1a\x18.splitaudit.v1.JoinReply\x12?\n\x05\x46\x65tch\x12\x1b.splitaudit.v1.FetchRequest\x1a\x19.splitaudit.v1.FetchReply\x12<\n\x04Step\x12\x1a.splitaudit.v1.StepRequest\x1a\x18.splitaudit.v1.StepReply\x12<\n\x04Sync\x12\x1a.splitaudit.v1.SyncRequest\x1a\x18.splitaudit.v1.SyncReply\x12K\n\tHeartbeat\x12\x1f.splitaudit.v1.HeartbeatRequest\x1a\x1d.splitaudit.v1.HeartbeatReply\x12?\n\x05Leave\x12\x1b.splitaudit.v1.LeaveRequest\x1a\x19.splitaudit.v1.LeaveReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'splitaudit_core.wire.splitaudit_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_SESSION_CLIENTWEIGHTSENTRY']._loaded_options = None
-  _globals['_SESSION_CLIENTWEIGHTSENTRY']._serialized_options = b'8\001'
+  _globals['_FETCHREPLY_CLIENTWEIGHTSENTRY']._loaded_options = None
+  _globals['_FETCHREPLY_CLIENTWEIGHTSENTRY']._serialized_options = b'8\001'
   _globals['_SYNCREQUEST_CLIENTWEIGHTSENTRY']._loaded_options = None
   _globals['_SYNCREQUEST_CLIENTWEIGHTSENTRY']._serialized_options = b'8\001'
-  _globals['_SYNCREPLY_CLIENTWEIGHTSENTRY']._loaded_options = None
-  _globals['_SYNCREPLY_CLIENTWEIGHTSENTRY']._serialized_options = b'8\001'
-  _globals['_DTYPE']._serialized_start=1261
-  _globals['_DTYPE']._serialized_end=1387
+  _globals['_DTYPE']._serialized_start=1201
+  _globals['_DTYPE']._serialized_end=1327
   _globals['_TENSOR']._serialized_start=56
   _globals['_TENSOR']._serialized_end=130
   _globals['_JOINREQUEST']._serialized_start=132
@@ -46,27 +44,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOINREPLY']._serialized_start=147
   _globals['_JOINREPLY']._serialized_end=199
   _globals['_SESSION']._serialized_start=202
-  _globals['_SESSION']._serialized_end=530
-  _globals['_SESSION_CLIENTWEIGHTSENTRY']._serialized_start=443
-  _globals['_SESSION_CLIENTWEIGHTSENTRY']._serialized_end=518
-  _globals['_SCHEDULE']._serialized_start=533
-  _globals['_SCHEDULE']._serialized_end=690
-  _globals['_STEPREQUEST']._serialized_start=692
-  _globals['_STEPREQUEST']._serialized_end=817
-  _globals['_STEPREPLY']._serialized_start=819
-  _globals['_STEPREPLY']._serialized_end=871
-  _globals['_SYNCREQUEST']._serialized_start=874
-  _globals['_SYNCREQUEST']._serialized_end=1050
-  _globals['_SYNCREQUEST_CLIENTWEIGHTSENTRY']._serialized_start=443
-  _globals['_SYNCREQUEST_CLIENTWEIGHTSENTRY']._serialized_end=518
-  _globals['_SYNCREPLY']._serialized_start=1053
-  _globals['_SYNCREPLY']._serialized_end=1210
-  _globals['_SYNCREPLY_CLIENTWEIGHTSENTRY']._serialized_start=443
-  _globals['_SYNCREPLY_CLIENTWEIGHTSENTRY']._serialized_end=518
-  _globals['_LEAVEREQUEST']._serialized_start=1212
-  _globals['_LEAVEREQUEST']._serialized_end=1245
-  _globals['_LEAVEREPLY']._serialized_start=1247
-  _globals['_LEAVEREPLY']._serialized_end=1259
-  _globals['_SPLITLEARNING']._serialized_start=1390
-  _globals['_SPLITLEARNING']._serialized_end=1656
+  _globals['_SESSION']._serialized_end=386
+  _globals['_SCHEDULE']._serialized_start=389
+  _globals['_SCHEDULE']._serialized_end=546
+  _globals['_FETCHREQUEST']._serialized_start=548
+  _globals['_FETCHREQUEST']._serialized_end=577
+  _globals['_FETCHREPLY']._serialized_start=580
+  _globals['_FETCHREPLY']._serialized_end=739
+  _globals['_FETCHREPLY_CLIENTWEIGHTSENTRY']._serialized_start=664
+  _globals['_FETCHREPLY_CLIENTWEIGHTSENTRY']._serialized_end=739
+  _globals['_STEPREQUEST']._serialized_start=741
+  _globals['_STEPREQUEST']._serialized_end=866
+  _globals['_STEPREPLY']._serialized_start=868
+  _globals['_STEPREPLY']._serialized_end=920
+  _globals['_SYNCREQUEST']._serialized_start=923
+  _globals['_SYNCREQUEST']._serialized_end=1099
+  _globals['_SYNCREQUEST_CLIENTWEIGHTSENTRY']._serialized_start=664
+  _globals['_SYNCREQUEST_CLIENTWEIGHTSENTRY']._serialized_end=739
+  _globals['_SYNCREPLY']._serialized_start=1101
+  _globals['_SYNCREPLY']._serialized_end=1112
+  _globals['_HEARTBEATREQUEST']._serialized_start=1114
+  _globals['_HEARTBEATREQUEST']._serialized_end=1132
+  _globals['_HEARTBEATREPLY']._serialized_start=1134
+  _globals['_HEARTBEATREPLY']._serialized_end=1150
+  _globals['_LEAVEREQUEST']._serialized_start=1152
+  _globals['_LEAVEREQUEST']._serialized_end=1185
+  _globals['_LEAVEREPLY']._serialized_start=1187
+  _globals['_LEAVEREPLY']._serialized_end=1199
+  _globals['_SPLITLEARNING']._serialized_start=1330
+  _globals['_SPLITLEARNING']._serialized_end=1738
 # @@protoc_insertion_point(module_scope)

@@ -48,14 +48,7 @@ class JoinReply(_message.Message):
     def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ...) -> None: ...
 
 class Session(_message.Message):
-    __slots__ = ("name", "server_layers", "activation_shape", "classes", "max_rows", "queries", "schedule", "client_weights")
-    class ClientWeightsEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: Tensor
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    __slots__ = ("name", "server_layers", "activation_shape", "classes", "max_rows", "queries", "schedule")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SERVER_LAYERS_FIELD_NUMBER: _ClassVar[int]
     ACTIVATION_SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -63,7 +56,6 @@ class Session(_message.Message):
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
     QUERIES_FIELD_NUMBER: _ClassVar[int]
     SCHEDULE_FIELD_NUMBER: _ClassVar[int]
-    CLIENT_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     name: str
     server_layers: int
     activation_shape: _containers.RepeatedScalarFieldContainer[int]
@@ -71,8 +63,7 @@ class Session(_message.Message):
     max_rows: int
     queries: int
     schedule: Schedule
-    client_weights: _containers.MessageMap[str, Tensor]
-    def __init__(self, name: _Optional[str] = ..., server_layers: _Optional[int] = ..., activation_shape: _Optional[_Iterable[int]] = ..., classes: _Optional[int] = ..., max_rows: _Optional[int] = ..., queries: _Optional[int] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., client_weights: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., server_layers: _Optional[int] = ..., activation_shape: _Optional[_Iterable[int]] = ..., classes: _Optional[int] = ..., max_rows: _Optional[int] = ..., queries: _Optional[int] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ...) -> None: ...
 
 class Schedule(_message.Message):
     __slots__ = ("first_epoch", "epochs", "steps_per_epoch", "learning_rate", "continues", "kept_epochs", "checkpointed")
@@ -91,6 +82,25 @@ class Schedule(_message.Message):
     kept_epochs: _containers.RepeatedScalarFieldContainer[int]
     checkpointed: bool
     def __init__(self, first_epoch: _Optional[int] = ..., epochs: _Optional[int] = ..., steps_per_epoch: _Optional[int] = ..., learning_rate: _Optional[float] = ..., continues: _Optional[str] = ..., kept_epochs: _Optional[_Iterable[int]] = ..., checkpointed: bool = ...) -> None: ...
+
+class FetchRequest(_message.Message):
+    __slots__ = ("epoch",)
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    def __init__(self, epoch: _Optional[int] = ...) -> None: ...
+
+class FetchReply(_message.Message):
+    __slots__ = ("client_weights",)
+    class ClientWeightsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    CLIENT_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    client_weights: _containers.MessageMap[str, Tensor]
+    def __init__(self, client_weights: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
 
 class StepRequest(_message.Message):
     __slots__ = ("epoch", "step", "activations", "labels")
@@ -126,17 +136,16 @@ class SyncRequest(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., client_weights: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
 
 class SyncReply(_message.Message):
-    __slots__ = ("client_weights",)
-    class ClientWeightsEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: Tensor
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
-    CLIENT_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
-    client_weights: _containers.MessageMap[str, Tensor]
-    def __init__(self, client_weights: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class HeartbeatRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class HeartbeatReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class LeaveRequest(_message.Message):
     __slots__ = ("completed",)

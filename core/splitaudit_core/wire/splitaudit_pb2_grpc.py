@@ -39,6 +39,11 @@ class SplitLearningStub(object):
                 request_serializer=splitaudit__core_dot_wire_dot_splitaudit__pb2.JoinRequest.SerializeToString,
                 response_deserializer=splitaudit__core_dot_wire_dot_splitaudit__pb2.JoinReply.FromString,
                 _registered_method=True)
+        self.Fetch = channel.unary_unary(
+                '/splitaudit.v1.SplitLearning/Fetch',
+                request_serializer=splitaudit__core_dot_wire_dot_splitaudit__pb2.FetchRequest.SerializeToString,
+                response_deserializer=splitaudit__core_dot_wire_dot_splitaudit__pb2.FetchReply.FromString,
+                _registered_method=True)
         self.Step = channel.unary_unary(
                 '/splitaudit.v1.SplitLearning/Step',
                 request_serializer=splitaudit__core_dot_wire_dot_splitaudit__pb2.StepRequest.SerializeToString,
@@ -48,6 +53,11 @@ class SplitLearningStub(object):
                 '/splitaudit.v1.SplitLearning/Sync',
                 request_serializer=splitaudit__core_dot_wire_dot_splitaudit__pb2.SyncRequest.SerializeToString,
                 response_deserializer=splitaudit__core_dot_wire_dot_splitaudit__pb2.SyncReply.FromString,
+                _registered_method=True)
+        self.Heartbeat = channel.unary_unary(
+                '/splitaudit.v1.SplitLearning/Heartbeat',
+                request_serializer=splitaudit__core_dot_wire_dot_splitaudit__pb2.HeartbeatRequest.SerializeToString,
+                response_deserializer=splitaudit__core_dot_wire_dot_splitaudit__pb2.HeartbeatReply.FromString,
                 _registered_method=True)
         self.Leave = channel.unary_unary(
                 '/splitaudit.v1.SplitLearning/Leave',
@@ -66,6 +76,13 @@ class SplitLearningServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Fetch(self, request, context):
+        """The client-side weights at the start of an epoch. For the next epoch, it waits until they have been aggregated.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Step(self, request, context):
         """Activations and labels in, the gradient out. In a learning session it waits for the client's turn.
         """
@@ -74,14 +91,21 @@ class SplitLearningServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Sync(self, request, context):
-        """Ends the client's epoch, giving up any steps it has left, and waits for the average of all clients.
+        """Ends the client's epoch, giving up any steps it has left, and hands in its client-side weights.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Heartbeat(self, request, context):
+        """Says that a client with nothing to ask is still at work, so that the server keeps its place.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Leave(self, request, context):
-        """Gives up the client's place for the rest of the run.
+        """Gives up the client's place.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -95,6 +119,11 @@ def add_SplitLearningServicer_to_server(servicer, server):
                     request_deserializer=splitaudit__core_dot_wire_dot_splitaudit__pb2.JoinRequest.FromString,
                     response_serializer=splitaudit__core_dot_wire_dot_splitaudit__pb2.JoinReply.SerializeToString,
             ),
+            'Fetch': grpc.unary_unary_rpc_method_handler(
+                    servicer.Fetch,
+                    request_deserializer=splitaudit__core_dot_wire_dot_splitaudit__pb2.FetchRequest.FromString,
+                    response_serializer=splitaudit__core_dot_wire_dot_splitaudit__pb2.FetchReply.SerializeToString,
+            ),
             'Step': grpc.unary_unary_rpc_method_handler(
                     servicer.Step,
                     request_deserializer=splitaudit__core_dot_wire_dot_splitaudit__pb2.StepRequest.FromString,
@@ -104,6 +133,11 @@ def add_SplitLearningServicer_to_server(servicer, server):
                     servicer.Sync,
                     request_deserializer=splitaudit__core_dot_wire_dot_splitaudit__pb2.SyncRequest.FromString,
                     response_serializer=splitaudit__core_dot_wire_dot_splitaudit__pb2.SyncReply.SerializeToString,
+            ),
+            'Heartbeat': grpc.unary_unary_rpc_method_handler(
+                    servicer.Heartbeat,
+                    request_deserializer=splitaudit__core_dot_wire_dot_splitaudit__pb2.HeartbeatRequest.FromString,
+                    response_serializer=splitaudit__core_dot_wire_dot_splitaudit__pb2.HeartbeatReply.SerializeToString,
             ),
             'Leave': grpc.unary_unary_rpc_method_handler(
                     servicer.Leave,
@@ -138,6 +172,33 @@ class SplitLearning(object):
             '/splitaudit.v1.SplitLearning/Join',
             splitaudit__core_dot_wire_dot_splitaudit__pb2.JoinRequest.SerializeToString,
             splitaudit__core_dot_wire_dot_splitaudit__pb2.JoinReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Fetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitaudit.v1.SplitLearning/Fetch',
+            splitaudit__core_dot_wire_dot_splitaudit__pb2.FetchRequest.SerializeToString,
+            splitaudit__core_dot_wire_dot_splitaudit__pb2.FetchReply.FromString,
             options,
             channel_credentials,
             insecure,
@@ -192,6 +253,33 @@ class SplitLearning(object):
             '/splitaudit.v1.SplitLearning/Sync',
             splitaudit__core_dot_wire_dot_splitaudit__pb2.SyncRequest.SerializeToString,
             splitaudit__core_dot_wire_dot_splitaudit__pb2.SyncReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Heartbeat(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitaudit.v1.SplitLearning/Heartbeat',
+            splitaudit__core_dot_wire_dot_splitaudit__pb2.HeartbeatRequest.SerializeToString,
+            splitaudit__core_dot_wire_dot_splitaudit__pb2.HeartbeatReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -14,6 +14,7 @@ from typing import Any
 from splitaudit.config import Config
 from splitaudit.experiment import conduct
 from splitaudit.identity import Identity, short_name
+from splitaudit.inputs import Inputs
 from splitaudit.preparation import Preparation, reopen_run
 from splitaudit.results import AttackResult, Results
 from splitaudit.runs import RunFolder, RunPlan
@@ -42,7 +43,7 @@ class _Group:
 def run_sweep(settings: SweepSettings, cells: Sequence[Cell], out: Path, *, progress: bool) -> SweepResults:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         SweepMarker.read(out)
-    groups = _plan(settings, cells)
+    groups = _plan(settings, cells, Inputs())
     SweepMarker().write(out)
     outcomes: dict[int, list[Outcome]] = {}
     with occupy(out):
@@ -56,16 +57,16 @@ def run_sweep(settings: SweepSettings, cells: Sequence[Cell], out: Path, *, prog
     return results
 
 
-def _plan(settings: SweepSettings, cells: Sequence[Cell]) -> dict[str, _Group]:
+def _plan(settings: SweepSettings, cells: Sequence[Cell], inputs: Inputs) -> dict[str, _Group]:
     """Group the cells, checking every one before any runs."""
     groups: dict[str, _Group] = {}
     for cell in cells:
-        config, identity = cell.config, Preparation(cell.config).identity
+        config, identity = cell.config, Preparation(cell.config, inputs).identity
         victim_config = _victim_config(config, settings.train_at)
         name = short_name([identity | {"attack": None}, victim_config and victim_config.model.server_layers])
         if name not in groups:
             if victim_config and settings.train_at:
-                Preparation(victim_config)
+                Preparation(victim_config, inputs)
             groups[name] = _Group(config, victim_config)
         ids = {attack.id: _id_in_sweep(attack, identity) for attack in config.attack}
         groups[name].attacks |= {ids[each.id]: each.model_copy(update={"id": ids[each.id]}) for each in config.attack}
@@ -161,6 +162,5 @@ def _outcomes(
 
 def _warnings(results: Results, attack: AttackResult | None) -> list[str]:
     """Those about the victim or this attack."""
-    others = [other.id for other in results.attacks if other is not attack]
-    warnings = [warning for warning in results.warnings if not any(other in warning for other in others)]
-    return [warning.replace(attack.id, attack.id.partition("@")[0]) for warning in warnings] if attack else warnings
+    own = [text.replace(attack.id, attack.id.partition("@")[0]) for text in attack.warnings] if attack else []
+    return [*results.victim_warnings, *own]

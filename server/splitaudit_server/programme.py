@@ -1,0 +1,135 @@
+"""A server's whole life: train the victim, then face each attack that has not yet completed."""
+
+import logging
+import math
+import time
+
+from splitaudit_core.checkpoints import Checkpoints
+from splitaudit_core.files import Weights, read_tensors, write_tensors
+from splitaudit_core.parties import INITIAL_WEIGHTS
+from splitaudit_core.seeds import seed_layers
+from splitaudit_core.wire import splitaudit_pb2 as pb
+from splitaudit_server.calls import Join, Refusal, Step
+from splitaudit_server.layers import FrozenLayers
+from splitaudit_server.seats import COMPLETED, GAVE_UP, Seat, Turn
+from splitaudit_server.training import Course, TrainingSession
+from splitaudit_server.venue import Venue, client_weights
+
+log = logging.getLogger(__name__)
+
+MAX_FROZEN_ROWS = 1024
+ROLL_CALL = 1.0  # Seconds between looks for attackers that have fallen silent.
+
+
+class Programme:
+    def __init__(self, venue: Venue) -> None:
+        self._venue, self._records, self._party, self._seats = venue, venue.records, venue.party, venue.board.seats
+        self._clients = [self._seats[name] for name in self._party.clients]
+        self._open_attacks = [attack for attack in self._party.attacks if self._records.queries(attack.id) is None]
+        self._branching = [attack for attack in self._open_attacks if attack.start_epoch is not None]
+        self._course: Course | None = None
+
+    def run(self) -> None:
+        if self._records.victim.exists() and not self._branching:
+            victim = read_tensors(self._records.victim)
+        else:
+            write_tensors(self._records.victim, victim := self._train_victim())
+        model = self._venue.model(victim)
+        self._frozen, self._frozen_offer = FrozenLayers(model.server, self._venue.engine), client_weights(model, 0)
+        self._ready = time.monotonic()
+        while self._settle_attacks():
+            self._attend()
+        self._dismiss_clients()
+
+    def _train_victim(self) -> Weights:
+        settings = self._party.training
+        weights = read_tensors(self._venue.folder / INITIAL_WEIGHTS)
+        stages = []
+        if not self._party.pretrained:
+            stages.append(("training", settings.learning_rate, settings.client_learning_rate or settings.learning_rate))
+        if settings.mode == "finetune":
+            stages.append(("finetuning", settings.finetune_learning_rate, settings.finetune_learning_rate))
+        branch_epochs = tuple(attack.start_epoch for attack in self._party.attacks if attack.start_epoch)
+        for name, server_rate, client_rate in stages:
+            self._course = Course(name, weights, server_rate, client_rate, branch_epochs)
+            reached = max(Checkpoints(self._venue.folder, name).epochs(), default=0)
+            weights = TrainingSession(self._venue, self._course, reached, name=name).run()
+        return weights
+
+    def _attend(self) -> None:
+        """Serve whoever calls next. Attacks never share a session, so their order changes nothing."""
+        attack_of = {name: attack for attack in self._open_attacks for name in attack.seats}
+        names = [*attack_of, *(() if self._branching else self._party.clients)]
+        seat = self._venue.board.wait_for(
+            [self._seats[name] for name in names if not self._seats[name].left], ROLL_CALL
+        )
+        self._drop_silent_attacks()
+        if seat is None or seat.left:
+            return
+        if (attack := attack_of.get(seat.name)) in self._branching:
+            assert attack is not None and attack.start_epoch is not None and self._course is not None
+            attackers = [self._seats[name] for name in attack.seats]
+            name = f"training with {attack.id}"
+            session = TrainingSession(self._venue, self._course, attack.start_epoch, name=name, attackers=attackers)
+            write_tensors(self._records.poisoned_victim(attack.id), session.run())
+            self._branching.remove(attack)
+        elif attack is None or attack.start_epoch is not None:
+            self._dismiss(seat)
+        else:
+            self._answer_frozen(seat)
+
+    def _drop_silent_attacks(self) -> None:
+        """An attack that has not yet called is awaited without limit, unless honest clients are idle for its sake."""
+        deadline, now = self._party.network.deadline, time.monotonic()
+        attackers = [self._seats[name] for attack in self._party.attacks for name in attack.seats]
+        all_quiet = now - max(self._ready, *(seat.last_heard or 0 for seat in attackers)) > deadline
+        for attack in self._open_attacks:
+            seats = [self._seats[name] for name in attack.seats]
+            if heard := [seat.last_heard for seat in seats if seat.last_heard]:
+                silent = now - max(heard) > deadline and not any(seat.waiting for seat in seats)
+            else:
+                silent = all_quiet and attack in self._branching and any(seat.waiting for seat in self._clients)
+            if silent:
+                log.warning("%s was silent for %g s (network.deadline), and was dropped", attack.id, deadline)
+                for seat in seats:
+                    seat.leave(GAVE_UP)
+
+    def _answer_frozen(self, seat: Seat) -> None:
+        match seat.request:
+            case Join():
+                row_bytes = 4 * math.prod(self._venue.activation_shape) + 8
+                rows = min(MAX_FROZEN_ROWS, (self._party.network.max_message_bytes - 1024) // row_bytes)
+                self._venue.admit(seat, "frozen", Turn(rows, schedule=None), self._frozen_offer)
+            case Step() as step:
+                seed_layers(self._party.seed, seat.name, step.step)  # A user's layer may be random in eval mode too.
+                try:
+                    seat.answer(self._frozen.gradient(step))
+                except Refusal as refusal:
+                    seat.refuse(refusal)
+
+    def _settle_attacks(self) -> bool:
+        """Close the attacks whose seats have all left, and say whether any is still open."""
+        for attack in list(self._open_attacks):
+            seats = [self._seats[name] for name in attack.seats]
+            if not all(seat.left for seat in seats):
+                continue
+            self._open_attacks.remove(attack)
+            if attack in self._branching:
+                self._branching.remove(attack)
+            elif all(seat.left == COMPLETED for seat in seats):
+                self._records.record_completion(attack.id, queries := sum(seat.queries for seat in seats))
+                log.info("%s completed after %d queries", attack.id, queries)
+                continue
+            log.warning("%s did not complete", attack.id)
+        return bool(self._open_attacks)
+
+    def _dismiss_clients(self) -> None:
+        for seat in self._clients:
+            took_part = seat.in_touch
+            if self._venue.board.wait_for([seat], self._party.network.deadline if took_part else 0) and seat.waiting:
+                self._dismiss(seat)
+
+    def _dismiss(self, seat: Seat) -> None:
+        seat.answer(pb.JoinReply())
+        if seat.name in self._party.clients:
+            seat.left = COMPLETED
