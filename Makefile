@@ -4,7 +4,7 @@ PROTO := proto/splitaudit_core/wire/splitaudit.proto
 # Stubs from this release of the compiler load on every protobuf that the project allows.
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iproto
 
-.PHONY: demo test lint stubs check-stubs
+.PHONY: demo test lint benchmark stubs check-stubs
 
 demo: .venv/installed
 	$(BIN)/splitaudit demo
@@ -17,6 +17,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+benchmark: .venv/installed
+	$(BIN)/python -m benchmarks
 
 stubs: .venv-protoc/installed
 	$(PROTOC) --python_out=core --pyi_out=core --grpc_python_out=core $(PROTO)

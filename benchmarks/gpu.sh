@@ -8,9 +8,9 @@ shift
 mkdir -p "$out"
 
 python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'
-if [ ! -e "$out/throughput.txt" ]; then
+if [ ! -e "$out/benchmark.txt" ]; then
   python -m pytest "$root/tests" -k on_cuda
-  python "$root/benchmarks/throughput.py" --steps 39 --clients-per-process 2 | tee "$out/throughput.partial"
-  mv "$out/throughput.partial" "$out/throughput.txt"
+  (cd "$root" && python -m benchmarks --full training queries attacks) | tee "$out/benchmark.partial"
+  mv "$out/benchmark.partial" "$out/benchmark.txt"
 fi
 python -m splitaudit sweep "$root/benchmarks/table2.toml" --out "$out/table2" "$@"

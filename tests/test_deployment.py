@@ -43,7 +43,20 @@ def hosts():
                 pytest.skip("cannot make network namespaces")
             stack.callback(ip, "netns", "delete", name)
         for number in (1, 2):
-            ip("-n", names[0], "link", "add", f"link{number}", "type", "veth", "peer", "name", "uplink", "netns", names[number])
+            ip(
+                "-n",
+                names[0],
+                "link",
+                "add",
+                f"link{number}",
+                "type",
+                "veth",
+                "peer",
+                "name",
+                "uplink",
+                "netns",
+                names[number],
+            )
             for host, link, end in ((names[0], f"link{number}", 1), (names[number], "uplink", 2)):
                 ip("-n", host, "address", "add", f"10.0.{number}.{end}/24", "dev", link)
                 ip("-n", host, "link", "set", link, "up")
@@ -123,7 +136,9 @@ def test_compose_runs_the_demo_and_keeps_the_attacker_apart(compose, tmp_path):
     assert all(name.startswith("/parties/attackers/") and "client" not in name for name in files)
     assert not any("victim" in name or name.endswith(".key") for name in files)
     assert compose("run", "--rm", "--no-deps", "--entrypoint", "id", "attacker", "-u").stdout.split()[-1] == "1000"
-    assert compose("-f", "docker-compose.yml", "-f", "docker-compose.gpu.yml", "config").stdout.count("nvidia") == 5
+    with_gpu = compose("-f", "docker-compose.yml", "-f", "docker-compose.gpu.yml", "config", "--format", "json")
+    client = json.loads(with_gpu.stdout)["services"]["client"]["deploy"]
+    assert (client["replicas"], client["resources"]["reservations"]["devices"][0]["capabilities"]) == (3, ["gpu"])
 
 
 @pytest.mark.docker

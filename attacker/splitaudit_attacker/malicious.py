@@ -2,6 +2,8 @@
 
 import json
 import logging
+import resource
+import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -24,7 +26,7 @@ from splitaudit_core.wire.credentials import trusted_certificate
 
 log = logging.getLogger(__name__)
 
-TIMING = "timing.json"
+USAGE = "usage.json"
 FAILURE = "failure.txt"
 
 
@@ -63,16 +65,21 @@ def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads:
         )
         attack.run(bench)
         write_tensors(folder / SURROGATE, surrogate.whole.state_dict())
-        write_json(folder / TIMING, {"seconds": time.monotonic() - started})
+        write_json(folder / USAGE, {"seconds": round(time.monotonic() - started, 2), "memory_gb": _peak_memory_gb()})
         # Last, so that the server counts an attack as complete only when its surrogate is safe on disk.
         for connection in connections:
             connection.complete()
     return folder / SURROGATE
 
 
-def attack_seconds(folder: Path) -> float:
-    """From joining to the finished surrogate."""
-    return float(json.loads((folder / TIMING).read_bytes())["seconds"])
+def _peak_memory_gb() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9, 2)
+
+
+def attack_usage(folder: Path) -> dict[str, float]:
+    """The seconds from joining to the finished surrogate, and the process's peak memory."""
+    return json.loads((folder / USAGE).read_bytes())
 
 
 def record_failure(folder: Path, reason: str) -> None:

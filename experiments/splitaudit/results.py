@@ -27,6 +27,7 @@ class AttackResult(BaseModel):
     victim_accuracy: float | None = None
     queries: int | None = None
     seconds: float | None = None
+    memory_gb: float | None = None
     surrogate: str | None = None
     victim: str | None = None
     error: str | None = None

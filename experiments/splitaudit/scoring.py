@@ -10,7 +10,7 @@ from torch import Tensor
 
 from splitaudit.results import Absence, AttackResult, Results, VictimResult
 from splitaudit.runs import AttackPlan, RunFolder, RunPlan
-from splitaudit_attacker.malicious import attack_failure, attack_seconds
+from splitaudit_attacker.malicious import attack_failure, attack_usage
 from splitaudit_core.data.images import ImageSet, normalise
 from splitaudit_core.engine import Engine, all_finite, start_engine
 from splitaudit_core.errors import InputError, RunError
@@ -97,7 +97,7 @@ class _Scorer:
             "accuracy": _share(labels, self._test.labels),
             "fidelity": _share(labels, victim_labels),
             "victim_accuracy": _share(victim_labels, self._test.labels),
-            "seconds": round(attack_seconds(folder), 2),
+            **attack_usage(folder),
             "surrogate": f"{folder.name}/{SURROGATE}",
             "victim": victim_file,
         }

@@ -11,11 +11,10 @@ from splitaudit_attacker.generator import ConditionalGenerator
 from splitaudit_attacker.statistics import adapt_to_real_images
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.optimise import rate_factor
-from splitaudit_core.settings import NonNegative, Positive
+from splitaudit_core.settings import Count, NonNegative, Positive
 
 GENERATOR_MILESTONES = (0.1, 0.3, 0.5)
 ROWS_PER_EPOCH = 2560
-MIN_STEPS = 500
 MIN_ROWS = 16
 
 
@@ -36,6 +35,7 @@ class Gan(Attack):
     generator_width: Positive = 0.125
     generator_learning_rate: Positive = 3e-3
     diversity: NonNegative = 2.0
+    min_steps: Count = 500
 
     def least_queries(self, classes: int, rows: int) -> int:
         return max(2, rows)
@@ -53,7 +53,7 @@ class Gan(Attack):
         oracle, total = bench.oracle, bench.oracle.remaining
         optimiser = torch.optim.Adam(generator.parameters(), fused=True)
         # On a small budget, more steps do more good than larger ones.
-        batch = oracle.batch_size if oracle.live else min(oracle.batch_size, max(MIN_ROWS, total // MIN_STEPS))
+        batch = oracle.batch_size if oracle.live else min(oracle.batch_size, max(MIN_ROWS, total // self.min_steps))
         for spent in bench.journal.track("training the generator", total, batch):
             rows = min(batch, total - spent)
             pairs = -(-rows // 2)

@@ -1,0 +1,41 @@
+"""Each attack at N=8, from joining to its surrogate, beside what the authors' recipe would take on this machine."""
+
+from benchmarks.rig import Rig, Tables, heading, row
+from splitaudit.config import load_config
+from splitaudit.results import Results
+from splitaudit_attacker.attacks import Attack
+from splitaudit_core.journal import Journal
+
+# Their code's cost at 100,000 queries, in images of the plain training loop, extrapolated from a few steps of each.
+AUTHORS_COST = {"craft": 0.84e6, "gan": 3.2e6, "gm": 29e6, "train": 0.31e6, "softtrain": 13 * 0.31e6}
+SHORT_QUERIES, SHORT_STEPS = 2560, 12  # Whole batches for every attack.
+FITTING, CACHING = "fitting the surrogate", "caching activations"
+
+
+def measure(rig: Rig) -> None:
+    heading("Attacks at N=8 with default settings, seconds", "splitaudit", "Authors", "Faster by", "Peak GB")
+    images = rig.images(10_000)
+    entries: list[Tables] = [{"name": name} | ({"data": images} if name == "gm" else {}) for name in AUTHORS_COST]
+    config = {"data": {"source": images}, "model": rig.frozen_model(8), "attack": entries}
+    run = rig.run(config if rig.full else config | {"attack": [_shortened(entry) for entry in entries]})
+    results, total = Results.model_validate_json(run.results.read_bytes()), 0.0
+    for attack, result in zip(load_config(config).attack, results.attacks, strict=True):
+        assert result.seconds is not None
+        found = result.seconds + (0 if rig.full else _time_left_out(attack, Journal(run.attacker(attack.id))))
+        authors, total = AUTHORS_COST[attack.name] / rig.baseline, total + found
+        cells = [f"{found:,.0f}", f"{authors:,.0f}", f"{authors / found:.1f}x", f"{result.memory_gb}" * rig.full]
+        row(attack.name, cells, "" if rig.full else "extrapolated")
+    row("all five", [f"{total:,.0f}"])
+
+
+def _shortened(entry: Tables) -> Tables:
+    whole_batches = {"min_steps": 1} if entry["name"] == "gan" else {}
+    return entry | {"queries": SHORT_QUERIES, "fit": {"steps": SHORT_STEPS}} | whole_batches
+
+
+def _time_left_out(attack: Attack, journal: Journal) -> float:
+    """Each phase takes time in proportion to its queries or its steps, but for a cache of fixed size."""
+    by_queries = attack.queries / SHORT_QUERIES
+    factors = {FITTING: attack.fit.steps / SHORT_STEPS, CACHING: by_queries if attack.name == "craft" else 1}
+    phases = (line for line in journal.recorded() if "task" in line)
+    return sum(float(phase["seconds"]) * (factors.get(str(phase["task"]), by_queries) - 1) for phase in phases)
