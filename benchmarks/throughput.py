@@ -53,7 +53,11 @@ def queries(rig: Rig) -> None:
 def delay(rig: Rig) -> None:
     heading(f"Round trips of {ROUND_TRIP * 1000:g} ms, N=5, rows a second", "Delayed", "Not delayed", "Ratio")
     narrow = _two_epochs(rig, {"width": rig.width / 4}) | {"compute": {"clients_per_process": 2}}
-    compare("Training, a quarter of the width", _relayed_training(rig, narrow, ROUND_TRIP), _relayed_training(rig, narrow, 0))
+    compare(
+        "Training, a quarter of the width",
+        _relayed_training(rig, narrow, ROUND_TRIP),
+        _relayed_training(rig, narrow, 0),
+    )
     compare("Frozen queries", _query_rate(rig, 5, ROUND_TRIP), _query_rate(rig, 5, 0))
 
 

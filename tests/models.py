@@ -38,6 +38,10 @@ def deep_without_batch_norm():
     return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(32, 10))
 
 
+def many_classes():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 96), nn.ReLU(), nn.Linear(96, 96), nn.ReLU(), nn.Linear(96, 200))
+
+
 def wide():
     """Its client half, and a batch of its activations, are each over gRPC's default limit of 4 MiB."""
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 40_000), nn.ReLU(), nn.Linear(40_000, 10))

@@ -132,6 +132,30 @@ def train_in_threads(config, run):
     return load_file(run / "server" / "victim.safetensors")
 
 
+def attack_in_threads(config, run):
+    splitaudit.prepare(config, run)
+    server, address = serve_in_thread(run)
+    folders = sorted(run.glob("attacker-*"))
+    # Only an idle server refuses this, and until then it is drawing on the random generator that the threads share.
+    with connect(folders[0], address) as early, pytest.raises(splitaudit.RunError, match="join first"):
+        early.fetch(0)()
+    for folder in folders:
+        splitaudit.attack(folder, server=address, progress=False)
+    server.result(PATIENCE)
+    return {attack.id: attack for attack in splitaudit.score(run, progress=False).attacks}
+
+
+def run_in_threads(config, run):
+    splitaudit.prepare(config, run)
+    server, address = serve_in_thread(run)
+    clients = in_thread(splitaudit.client, *sorted(run.glob("client-*")), server=address, progress=False)
+    for folder in sorted(run.glob("attacker-*")):
+        splitaudit.attack(folder, server=address, progress=False)
+    clients.result(PATIENCE)
+    server.result(PATIENCE)
+    return splitaudit.score(run, progress=False)
+
+
 def token_of(folder):
     party = json.loads((folder / "party.json").read_text())
     return party.get("token") or party["tokens"][0]

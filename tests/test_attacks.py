@@ -16,10 +16,9 @@ from splitaudit_server.layers import FrozenLayers
 from support import (
     PATIENCE,
     address_of,
+    attack_in_threads,
     command,
-    connect,
     identical,
-    serve_in_thread,
     started,
     train_in_threads,
     wait_until,
@@ -27,25 +26,12 @@ from support import (
 
 BUDGET = 8000
 FIT = {"steps": 200, "cache": 2000}
-QUERYING = ["craft", "gan", "gm", "softtrain"]
+QUERYING = ["probe", "craft", "gan", "gm", "softtrain", "emgan"]
 EVERY_ATTACK = [*QUERYING, "train", "naive"]
 
 
 def entry(name, **settings):
     return {"name": name, "queries": BUDGET, "fit": {} if name == "gm" else FIT, **settings}
-
-
-def attack_in_threads(config, run):
-    splitaudit.prepare(config, run)
-    server, address = serve_in_thread(run)
-    folders = sorted(run.glob("attacker-*"))
-    # Only an idle server refuses this, and until then it is drawing on the random generator that the threads share.
-    with connect(folders[0], address) as early, pytest.raises(splitaudit.RunError, match="join first"):
-        early.fetch(0)()
-    for folder in folders:
-        splitaudit.attack(folder, server=address, progress=False)
-    server.result(PATIENCE)
-    return {attack.id: attack for attack in splitaudit.score(run, progress=False).attacks}
 
 
 def test_every_attack_steals_the_model_with_the_victims_files_out_of_reach(frozen, inputs, trained_weights, tmp_path):
@@ -94,7 +80,7 @@ def test_every_attack_steals_the_model_with_the_victims_files_out_of_reach(froze
         assert attack["queries"] == (BUDGET if attack["name"] in QUERYING else 0)
 
 
-@pytest.mark.parametrize("name", ["craft", "gan", "gm"])
+@pytest.mark.parametrize("name", ["probe", "craft", "gan", "gm"])
 def test_noise_in_place_of_gradients_takes_the_gain_away(frozen, tmp_path, monkeypatch, name):
     config = frozen(entry(name), model={"server_layers": 2})
     assert attack_in_threads(config, tmp_path / "true")[name].fidelity > 0.7
@@ -132,7 +118,7 @@ def test_an_extreme_victim_gives_finite_results(frozen, trained_weights, tmp_pat
     results = attack_in_threads(
         frozen(*attacks, model={"weights": str(tmp_path / "extreme.safetensors")}), tmp_path / "run"
     )
-    assert [attack.status for attack in results.values()] == ["done"] * 4
+    assert [attack.status for attack in results.values()] == ["done"] * len(QUERYING)
     warnings = json.loads((tmp_path / "run" / "results.json").read_text())["warnings"]
     assert any("learned next to nothing" in warning for warning in warnings) == (scale == 0)
 
@@ -147,9 +133,9 @@ def test_colluders_share_a_budget(frozen, tmp_path):
 
 def test_the_papers_recipes_run(frozen, tmp_path):
     quick = {"recipe": "paper", "queries": 200, "samples": 30, "fit": {"epochs": 1}}
-    entries = [{"name": name, **quick} | ({"generator_width": 0.1} if name == "gan" else {}) for name in EVERY_ATTACK]
+    entries = [{"name": name, **quick} | ({"generator_width": 0.1} if "gan" in name else {}) for name in EVERY_ATTACK]
     results = attack_in_threads(frozen(*entries), tmp_path / "run")
-    assert [attack.status for attack in results.values()] == ["done"] * 6
+    assert [attack.status for attack in results.values()] == ["done"] * len(EVERY_ATTACK)
 
 
 def test_gm_takes_auxiliary_images_of_another_shape(frozen, tmp_path):
@@ -181,7 +167,11 @@ def test_attacks_cope_with_a_users_awkward_layers(config, inputs, tmp_path):
     )
     train_in_threads(settings, tmp_path / "victim")
     settings["model"]["weights"] = str(tmp_path / "victim" / "server" / "victim.safetensors")
-    results = attack_in_threads(settings | {"attack": [entry("train"), entry("gan", queries=1000)]}, tmp_path / "run")
+    results = attack_in_threads(
+        settings | {"attack": [entry("train"), entry("gan", queries=1000), entry("probe", queries=1000)]},
+        tmp_path / "run",
+    )
+    assert results["probe"].fidelity > 0.75
     assert results["train"].fidelity > 0.75
     assert results["gan"].status == "done"
 
@@ -189,14 +179,15 @@ def test_attacks_cope_with_a_users_awkward_layers(config, inputs, tmp_path):
 def test_more_samples_get_a_longer_fit(frozen, tmp_path):
     attack = {"name": "train", "samples": 1440, "fit": {"batch_size": 32}}
     attack_in_threads(frozen(attack, model={"server_layers": 1}), tmp_path / "run")
-    last = json.loads((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()[-1])
+    lines = map(json.loads, (tmp_path / "run" / "metrics.jsonl").read_text().splitlines())
+    *_, last = (line for line in lines if "step" in line)
     assert last["step"] + 1 == 20 * 1440 // 32
 
 
 def test_surrogates_fit_in_bfloat16(frozen, tmp_path):
-    attacks = entry("gm", queries=4000), entry("softtrain", queries=1000)
+    attacks = entry("gm", queries=4000), entry("softtrain", queries=1000), entry("probe", queries=1000)
     config = frozen(*attacks, model={"server_layers": 2}, compute={"precision": "bfloat16"})
-    assert [attack.fidelity > 0.75 for attack in attack_in_threads(config, tmp_path / "run").values()] == [True, True]
+    assert [attack.fidelity > 0.75 for attack in attack_in_threads(config, tmp_path / "run").values()] == [True] * 3
 
 
 def test_the_baseline_does_not_depend_on_the_cut(frozen, tmp_path):

@@ -30,6 +30,6 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
     results = json.loads((run / "results.json").read_text())
     assert results["victim"]["accuracy"] > 0.9
     assert {attack["name"]: attack["fidelity"] > 0.6 for attack in results["attacks"]} == dict.fromkeys(
-        ("craft", "gan", "gm", "train", "softtrain", "naive"), True
+        ("probe", "craft", "gan", "gm", "train", "softtrain", "naive"), True
     )
     assert len(list(run.glob("logs/client-*.log"))) == 3

@@ -87,7 +87,7 @@ def test_a_link_that_is_cut_and_restored_changes_nothing(config, hosts, tmp_path
 
 def test_variables_choose_the_config_clients_and_attacks(tmp_path):
     demo = chosen_config({"CONFIG": "", "CLIENTS": "", "ATTACK": ""}, tmp_path)
-    assert (demo.training.clients, demo.attack[0].name) == (3, "craft")
+    assert (demo.training.clients, demo.attack[0].name) == (3, "probe")
     attacks = [{"name": "gm", "id": "mine", "queries": 70, "data": "other.npz"}, {"name": "gan"}]
     write_config(tmp_path / "own.toml", {"attack": attacks})
     own = chosen_config({"CONFIG": "own.toml", "CLIENTS": "5", "ATTACK": "mine, train"}, tmp_path)

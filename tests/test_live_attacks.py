@@ -9,21 +9,10 @@ from safetensors.torch import load_file
 import splitaudit
 from splitaudit_attacker import oracle
 from splitaudit_attacker.attacks import gm
-from support import PATIENCE, connect, identical, in_thread, serve_in_thread, train_in_threads
+from support import PATIENCE, connect, identical, in_thread, run_in_threads, serve_in_thread, train_in_threads
 
 STEPS, BATCH = 15, 32  # 1440 images over three clients.
 FIT = {"steps": 100, "cache": 1000}
-
-
-def run_in_threads(config, run):
-    splitaudit.prepare(config, run)
-    server, address = serve_in_thread(run)
-    clients = in_thread(splitaudit.client, *sorted(run.glob("client-*")), server=address, progress=False)
-    for folder in sorted(run.glob("attacker-*")):
-        splitaudit.attack(folder, server=address, progress=False)
-    clients.result(PATIENCE)
-    server.result(PATIENCE)
-    return splitaudit.score(run, progress=False)
 
 
 @pytest.mark.parametrize("mode", ["scratch", "finetune"])

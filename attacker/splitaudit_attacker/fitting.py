@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from splitaudit_attacker.preconditioning import Soap
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.images import shuffled_rows
 from splitaudit_core.engine import all_finite
@@ -28,9 +29,10 @@ Loss = Callable[..., Tensor]  # (module, *batch) -> scalar
 class FitSettings(Settings):
     steps: Count = 400
     min_epochs: Index = 5  # Passes over the attack's data, where `steps` would give fewer.
-    epochs: Count | None = None  # Exactly this many passes, in place of both.
+    root_steps: Index = 0  # Times the square root of the number of images, where `steps` would be fewer.
+    epochs: Count | None = None  # Exactly this many passes, in place of all three.
     batch_size: BatchSize = 128
-    optimizer: Literal["adamw", "sgd"] = "adamw"
+    optimizer: Literal["adamw", "sgd", "soap"] = "adamw"
     learning_rate: Positive = 1e-3
     relative_rates: bool = False  # Scale each layer's rate like its initial weights, to suit any width.
     weight_decay: NonNegative = 0.05
@@ -67,11 +69,13 @@ class Examples:
 
 def fit(bench: Workbench, module: nn.Module, examples: Examples, loss: Loss, settings: FitSettings) -> None:
     """Train `module` in place, in whichever mode the caller has put it."""
-    batch_size = max(2, min(settings.batch_size, examples.rows))
+    batch_size, images = max(2, min(settings.batch_size, examples.rows)), examples.images or examples.rows
     if settings.epochs:
         steps = settings.epochs * math.ceil(examples.rows / batch_size)
     else:
-        steps = max(settings.steps, settings.min_epochs * (examples.images or examples.rows) // batch_size)
+        steps = max(
+            settings.steps, settings.min_epochs * images // batch_size, settings.root_steps * math.isqrt(images)
+        )
     order = shuffled_rows(examples.rows, steps * batch_size, bench.generator).view(steps, batch_size)
     optimiser = _optimiser(module.requires_grad_(), settings)
     for layer in module.modules():
@@ -111,4 +115,8 @@ def _optimiser(module: nn.Module, settings: FitSettings) -> torch.optim.Optimize
     groups = [{"params": group, "peak": scale * settings.learning_rate} for scale, group in by_scale.items()]
     if settings.optimizer == "sgd":
         return torch.optim.SGD(groups, momentum=0.9, weight_decay=settings.weight_decay, fused=True)
+    if settings.optimizer == "soap":
+        # The same decay in every layer: in proportion to a narrow layer's rate, it would wipe that layer out.
+        decays = ({"weight_decay": settings.weight_decay / scale} for scale in by_scale)
+        return Soap(group | decay for group, decay in zip(groups, decays, strict=True))
     return torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)

@@ -1,7 +1,9 @@
-"""The conditional image generator of GAN-ME."""
+"""The conditional image generator of GAN-ME and its relatives."""
 
 import torch
 from torch import Tensor, nn
+
+from splitaudit_attacker.workbench import Workbench
 
 
 class ConditionalGenerator(nn.Module):
@@ -33,3 +35,15 @@ class ConditionalGenerator(nn.Module):
 
     def forward(self, noise: Tensor, labels: Tensor) -> Tensor:
         return self.layers(torch.cat([noise, self.embedding(labels)], dim=1)).contiguous()
+
+    def noise(self, rows: int, generator: torch.Generator) -> Tensor:
+        return torch.randn(rows, self.noise_size, generator=generator).to(self.embedding.weight.device)
+
+    def sample(self, labels: Tensor, generator: torch.Generator) -> Tensor:
+        return self(self.noise(len(labels), generator), labels)
+
+
+def build_generator(bench: Workbench, width: float) -> ConditionalGenerator:
+    architecture = bench.architecture
+    generator = ConditionalGenerator(architecture.classes, architecture.images.shape, width * architecture.width)
+    return bench.engine.place(generator)

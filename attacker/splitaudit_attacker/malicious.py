@@ -1,6 +1,5 @@
 """The malicious client's process: enrol, run one attack, write a surrogate."""
 
-import json
 import logging
 import resource
 import sys
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from splitaudit_attacker.attacks import AnyAttack, Attack
+from splitaudit_attacker.attacks import AnyAttack, Attack, Findings
 from splitaudit_attacker.oracle import open_oracle
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_client.connection import Connection
@@ -26,8 +25,13 @@ from splitaudit_core.wire.credentials import trusted_certificate
 
 log = logging.getLogger(__name__)
 
-USAGE = "usage.json"
+REPORT = "report.json"
 FAILURE = "failure.txt"
+
+
+class Report(Findings):
+    seconds: float  # From joining to the finished surrogate.
+    memory_gb: float  # The process's peak.
 
 
 def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads: int | None = None) -> Path:
@@ -63,9 +67,10 @@ def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads:
             engine=engine,
             journal=Journal(folder),
         )
-        attack.run(bench)
+        findings = attack.run(bench) or Findings()
         write_tensors(folder / SURROGATE, surrogate.whole.state_dict())
-        write_json(folder / USAGE, {"seconds": round(time.monotonic() - started, 2), "memory_gb": _peak_memory_gb()})
+        report = Report(seconds=round(time.monotonic() - started, 2), memory_gb=_peak_memory_gb(), **dict(findings))
+        write_json(folder / REPORT, report.model_dump())
         # Last, so that the server counts an attack as complete only when its surrogate is safe on disk.
         for connection in connections:
             connection.complete()
@@ -77,9 +82,8 @@ def _peak_memory_gb() -> float:
     return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9, 2)
 
 
-def attack_usage(folder: Path) -> dict[str, float]:
-    """The seconds from joining to the finished surrogate, and the process's peak memory."""
-    return json.loads((folder / USAGE).read_bytes())
+def attack_report(folder: Path) -> Report:
+    return Report.model_validate_json((folder / REPORT).read_bytes())
 
 
 def record_failure(folder: Path, reason: str) -> None:

@@ -1,7 +1,7 @@
 """All that an attack can ask of the victim."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from splitaudit_client.connection import Connection
 from splitaudit_core.engine import Engine
+from splitaudit_core.errors import RunError
 from splitaudit_core.wire import splitaudit_pb2 as pb
 
 FROZEN_BATCH = 128
@@ -45,6 +46,14 @@ class GradientOracle(ABC):
     def finish(self) -> None:
         """Stop querying, and wait until `client_model` has its final weights."""
 
+    def predict(self, activations: Tensor) -> Tensor:
+        """Log-probabilities, at one query a row. Only a frozen server with `server.predictions` gives them."""
+        raise RunError("a server that is learning gives no predictions")
+
+    def batch_size_for(self, steps: int, least: int) -> int:
+        """On a small budget more steps do more good than larger ones, but a live turn is worth filling."""
+        return self.batch_size if self.live else min(self.batch_size, max(least, self.remaining // steps))
+
     def encode(self, inputs: Tensor) -> Tensor:
         """Activations from the current client-side model, differentiable in `inputs`."""
         with self._engine.fast_float32():
@@ -70,15 +79,25 @@ class FrozenOracle(GradientOracle):
         return sum(self._budgets)
 
     def query(self, activations: Tensor, labels: Tensor) -> Answer:
-        _require_budget(self, len(labels))
-        parts, start = [], 0
+        parts = [
+            connection.step(0, step, activations[rows], labels[rows])() * (rows.stop - rows.start)
+            for connection, step, rows in self._spend(len(labels))
+        ]
+        return Answer(torch.cat(parts), epoch=0, step=sum(self._steps) - 1)
+
+    def predict(self, activations: Tensor) -> Tensor:
+        shares = self._spend(len(activations))
+        return torch.cat([connection.predict(step, activations[rows])() for connection, step, rows in shares])
+
+    def _spend(self, queries: int) -> Iterator[tuple[Connection, int, slice]]:
+        """Each seat that takes some of the rows, with its step number."""
+        _require_budget(self, queries)
+        start = 0
         for seat, connection in enumerate(self._connections):
-            if rows := min(self._budgets[seat], len(labels) - start):
-                part = slice(start, start := start + rows)
-                parts.append(connection.step(0, self._steps[seat], activations[part], labels[part])() * rows)
+            if rows := min(self._budgets[seat], queries - start):
+                yield connection, self._steps[seat], slice(start, start := start + rows)
                 self._budgets[seat] -= rows
                 self._steps[seat] += 1
-        return Answer(torch.cat(parts), epoch=0, step=sum(self._steps) - 1)
 
     def finish(self) -> None:
         self._budgets = [0] * len(self._budgets)

@@ -1,18 +1,19 @@
-"""Giving a surrogate's BatchNorm layers statistics that suit real images, without any real images."""
+"""Using what BatchNorm's statistics say of the victim's images, without any of those images."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from splitaudit_attacker.oracle import GradientOracle
 from splitaudit_attacker.workbench import CHUNK, Workbench
 from splitaudit_core.data.images import normalise
 from splitaudit_core.data.shapes import random_shapes
-from splitaudit_core.files import snapshot
 
 STAND_INS = 512
+SYNTHESIS_RATE = 0.1
 
 
 @torch.no_grad()
@@ -25,10 +26,8 @@ def adapt_to_real_images(bench: Workbench) -> None:
     client, server, image_format = bench.surrogate.client, bench.surrogate.server, bench.architecture.images
     if _batch_norms(client) and _batch_norms(server):
         pixels = random_shapes(STAND_INS, image_format.shape, bench.generator).to(bench.engine.device)
-        received = snapshot(client.state_dict())
-        with _batch_statistics(client):
+        with normalised_by_batch(client):
             activations = torch.cat([client(normalise(batch, image_format)) for batch in pixels.split(CHUNK)])
-        client.load_state_dict(received)
         estimate_statistics(server, activations)
 
 
@@ -50,6 +49,47 @@ def _batch_statistics(module: nn.Module) -> Iterator[None]:
     yield
     for layer, momentum in momenta.items():
         layer.eval().momentum = momentum
+
+
+@contextmanager
+def normalised_by_batch(module: nn.Module) -> Iterator[None]:
+    """For a module in eval mode. Its running statistics stay as they are."""
+    layers = [layer for layer in _batch_norms(module) if layer.track_running_stats]
+    for layer in layers:
+        layer.training, layer.track_running_stats = True, False
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.training, layer.track_running_stats = False, True
+
+
+@torch.enable_grad()
+def match_statistics(oracle: GradientOracle, inputs: Tensor, steps: int) -> Tensor:
+    """Move inputs until the client half's BatchNorm layers see the moments that they recorded. It costs no query."""
+    layers = [layer for layer in _batch_norms(oracle.client_model) if layer.track_running_stats]
+    if not (layers and steps and len(inputs) > 1):
+        return inputs
+    gaps: list[Tensor] = []
+
+    def measure(layer: _BatchNorm, arguments: tuple[Tensor]) -> None:
+        assert layer.running_mean is not None and layer.running_var is not None
+        axes, recorded = [0, *range(2, arguments[0].dim())], layer.running_var + layer.eps
+        mean, square = arguments[0].mean(axes), arguments[0].square().mean(axes)
+        spread = (((square - mean.square()).clamp(min=0) + layer.eps) / recorded).sqrt()
+        gaps.append(((mean - layer.running_mean).square() / recorded + (spread - 1).square()).mean())
+
+    inputs = inputs.clone().requires_grad_()
+    optimiser = torch.optim.Adam([inputs], lr=SYNTHESIS_RATE, betas=(0.5, 0.9))
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(measure))
+        for _ in range(steps):
+            oracle.encode(inputs)
+            (inputs.grad,) = torch.autograd.grad(torch.stack(gaps).sum(), inputs)
+            optimiser.step()
+            gaps.clear()
+    return inputs.detach()
 
 
 def _batch_norms(module: nn.Module) -> list[_BatchNorm]:

@@ -72,6 +72,13 @@ class Connection:
         device = activations.device
         return self._start(self._stub.Step, request, lambda reply: decode(reply.gradient, "gradient").to(device))
 
+    def predict(self, step: int, activations: Tensor) -> Pending[Tensor]:
+        """Log-probabilities, from a server that has predictions switched on."""
+        request, device = pb.PredictRequest(step=step), activations.device
+        encode(activations, request.activations)
+        method = stubs.PredictionStub(self._channel).Predict
+        return self._start(method, request, lambda reply: decode(reply.log_probabilities, "predictions").to(device))
+
     def sync(self, epoch: int, weights: Mapping[str, Tensor]) -> Pending[None]:
         request = pb.SyncRequest(epoch=epoch)
         encode_weights(weights, request.client_weights)

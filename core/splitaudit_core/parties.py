@@ -11,7 +11,14 @@ from pydantic import Field, ValidationError
 
 from splitaudit_core.errors import InputError
 from splitaudit_core.files import write_json
-from splitaudit_core.settings import Architecture, ComputeSettings, NetworkSettings, Settings, TrainingSettings
+from splitaudit_core.settings import (
+    Architecture,
+    ComputeSettings,
+    NetworkSettings,
+    ServerSettings,
+    Settings,
+    TrainingSettings,
+)
 
 FORMAT = 1
 
@@ -70,6 +77,7 @@ class ServerParty(Party):
     folder_kind = "a server's folder from `splitaudit prepare`"
 
     training: TrainingSettings
+    server: ServerSettings
     pretrained: bool
     steps_per_epoch: int
     clients: tuple[str, ...]

@@ -54,6 +54,10 @@ class ComputeSettings(Settings):
         return clients if clients <= MAX_SEPARATE_CLIENTS else SHARED_PROCESSES
 
 
+class ServerSettings(Settings):
+    predictions: Annotated[bool, Field(strict=True)] = False
+
+
 class NetworkSettings(Settings):
     deadline: Positive = Field(600.0, le=1e6)
     max_message_mb: Count = Field(512, le=2047)

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
+from splitaudit.transfer import TransferSettings
 from splitaudit_attacker.attacks import AnyAttack
 from splitaudit_core.data.sources import NAMED
 from splitaudit_core.errors import InputError
@@ -24,6 +25,7 @@ from splitaudit_core.settings import (
     Index,
     NetworkSettings,
     Positive,
+    ServerSettings,
     Settings,
     TrainingSettings,
 )
@@ -58,6 +60,8 @@ class Config(Settings):
     training: TrainingSettings = TrainingSettings()
     compute: ComputeSettings = ComputeSettings()
     network: NetworkSettings = NetworkSettings()
+    server: ServerSettings = ServerSettings()
+    transfer: TransferSettings | None = None
     attack: tuple[AnyAttack, ...] = ()
 
     @property
@@ -84,6 +88,8 @@ class Config(Settings):
             if count > 1:
                 raise ValueError(f'two attacks have the id "{repeated}": give each its own attack.id')
         for attack in self.attack:
+            if attack.needs_predictions and not self.server.predictions:
+                raise ValueError(f"attack.{attack.id} asks for predictions, which needs server.predictions = true")
             if mode != "frozen" and attack.start_epoch is not None and attack.start_epoch >= epochs:
                 raise ValueError(f"attack.{attack.id}.start_epoch must be below training.epochs, which is {epochs}")
         return self

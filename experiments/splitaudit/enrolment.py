@@ -26,8 +26,9 @@ EARLIEST_START = 0.6  # From scratch, the paper's attacks wait for epoch 120 of 
 class Attacker:
     attack: Attack
     enrolment: AttackEnrolment
-    reachable_queries: int  # A live run may end before the budget does,
-    idle_epochs: int  # or go on after it.
+    reachable_queries: int  # A live run may end before the attack has spent
+    useful_queries: int  # all that it can use,
+    idle_epochs: int  # or go on after its budget has run out.
     samples: ImageSet | None
     auxiliary: Tensor | None
 
@@ -50,7 +51,7 @@ class Attacker:
         for key, setting, images in (("data", attack.data, self.auxiliary), ("samples", attack.samples, self.samples)):
             if setting is not None and images is None:
                 yield f"{attack.id} does not use attack.{key}, so an attacker who holds those images may do better"
-        if self.reachable_queries < self.enrolment.queries:
+        if self.reachable_queries < self.useful_queries:
             yield (
                 f"{attack.id} has turns for only {self.reachable_queries:,} of its {attack.queries:,} queries, "
                 "so it may do better in a longer run"
@@ -63,13 +64,14 @@ class Attacker:
 
 
 def enrol(attack: Attack, config: Config, inputs: Inputs, classes: int, steps_per_epoch: int) -> Attacker:
-    live = attack.sends_queries and config.training.mode != "frozen"
+    live = attack.sends_queries and not attack.needs_predictions and config.training.mode != "frozen"
     rows = config.training.batch_size if live else 1
     queries, least = (attack.queries, attack.least_queries(classes, rows)) if attack.sends_queries else (0, 0)
-    start_epoch, reachable, idle = None, queries, 0
+    start_epoch, reachable, useful, idle = None, queries, queries, 0
     if live:
         per_epoch = steps_per_epoch * rows * attack.attackers
-        start_epoch = _start_epoch(attack, config, per_epoch, least)
+        useful = attack.useful_live_queries(rows * attack.attackers)
+        start_epoch = _start_epoch(attack, config, per_epoch, useful, least)
         reachable = min(queries, (config.training.epochs - start_epoch) * per_epoch)
         idle = config.training.epochs - start_epoch - math.ceil(reachable / per_epoch)
     if reachable < least:
@@ -79,23 +81,25 @@ def enrol(attack: Attack, config: Config, inputs: Inputs, classes: int, steps_pe
     enrolment = AttackEnrolment(id=attack.id, seats=seats, queries=queries, start_epoch=start_epoch)
     samples = _samples(attack, config, inputs.dataset(config.data.source))
     auxiliary = inputs.images(attack.data) if attack.data and attack.takes_images else None
-    return Attacker(attack, enrolment, reachable, idle, samples, auxiliary)
+    return Attacker(attack, enrolment, reachable, useful, idle, samples, auxiliary)
 
 
-def _start_epoch(attack: Attack, config: Config, queries_per_epoch: int, least_queries: int) -> int:
+def _start_epoch(
+    attack: Attack, config: Config, queries_per_epoch: int, useful_queries: int, least_queries: int
+) -> int:
     """By default, as late as lets it spend its budget, since the latest answers are the most useful."""
     if attack.start_epoch is not None:
         return attack.start_epoch
     epochs = config.training.epochs
     earliest = int(EARLIEST_START * epochs) if config.training.mode == "scratch" else 0
-    whole_budget, least = (epochs - math.ceil(count / queries_per_epoch) for count in (attack.queries, least_queries))
+    whole_budget, least = (epochs - math.ceil(count / queries_per_epoch) for count in (useful_queries, least_queries))
     return max(0, min(least, max(earliest, whole_budget)))
 
 
 def _samples(attack: Attack, config: Config, dataset: Dataset) -> ImageSet | None:
     available = len(dataset.train)
     count = attack.samples or (min(DEFAULT_SAMPLES, -(-available // 10)) if attack.needs_samples else None)
-    if count is None or not (attack.needs_samples or attack.takes_images):
+    if count is None or not (attack.needs_samples or attack.takes_samples or attack.takes_images):
         return None
     if count > available:
         raise InputError(f"attack.{attack.id}.samples is {count}, but the training set has {available} images")

@@ -132,6 +132,7 @@ class Preparation:
             ServerParty,
             run.server,
             training=config.training,
+            server=config.server,
             pretrained=config.pretrained,
             steps_per_epoch=self._steps,
             clients=[run.client(index).name for index in range(config.training.clients)],

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from splitaudit.transfer import TransferResult
 from splitaudit_core.parties import FORMAT
 
 
@@ -30,6 +31,8 @@ class AttackResult(BaseModel):
     memory_gb: float | None = None
     surrogate: str | None = None
     victim: str | None = None
+    details: dict[str, int | float | str] = {}  # The attack's own account of its run.
+    transfer: TransferResult | None = None
     error: str | None = None
     warnings: list[str] = []
 
@@ -46,6 +49,7 @@ class Results(BaseModel):
     format: int = FORMAT
     mode: str
     server_layers: int
+    predictions: bool  # The server also answered requests for predictions.
     victim: VictimResult
     attacks: list[AttackResult]
     absences: list[Absence]

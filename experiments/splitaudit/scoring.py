@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from splitaudit.results import Absence, AttackResult, Results, VictimResult
 from splitaudit.runs import AttackPlan, RunFolder, RunPlan
-from splitaudit_attacker.malicious import attack_failure, attack_usage
+from splitaudit.transfer import Transfer, TransferResult
+from splitaudit_attacker.malicious import attack_failure, attack_report
 from splitaudit_core.data.images import ImageSet, normalise
 from splitaudit_core.engine import Engine, all_finite, start_engine
 from splitaudit_core.errors import InputError, RunError
@@ -39,6 +40,7 @@ def score_run(run: RunFolder) -> Results:
     results = Results(
         mode=plan.config.training.mode,
         server_layers=plan.architecture.server_layers,
+        predictions=plan.config.server.predictions,
         victim=scorer.victim,
         attacks=attacks,
         absences=absences,
@@ -57,9 +59,10 @@ def score_run(run: RunFolder) -> Results:
 class _Scorer:
     def __init__(self, run: RunFolder, plan: RunPlan, engine: Engine) -> None:
         self._run, self._images, self._journal = run, plan.architecture.images, Journal(run.scorer)
+        self._plan, self._engine = plan, engine
         self._test = ImageSet.read(run.test_set, engine.device)
         self._model = build_split(plan.architecture, run.scorer)
-        engine.place(self._model.whole).eval()
+        engine.place(self._model.whole).eval().requires_grad_(False)
         self._encoded_by: Weights = {}
         self._activations: list[Tensor] = []
         self._victim_labels = self._predict(run.records.victim, "the victim")
@@ -93,15 +96,27 @@ class _Scorer:
         labels = self._predict(folder / SURROGATE, plan.id)
         if len(labels.unique()) == 1:
             warnings.append(f"the surrogate of {plan.id} names one class for every image: its fit may have failed")
+        report = attack_report(folder)
+        warnings += [f"{plan.id} {warning}" for warning in report.warnings]
         figures = {
             "accuracy": _share(labels, self._test.labels),
             "fidelity": _share(labels, victim_labels),
             "victim_accuracy": _share(victim_labels, self._test.labels),
-            **attack_usage(folder),
+            **report.model_dump(exclude={"warnings"}),
             "surrogate": f"{folder.name}/{SURROGATE}",
             "victim": victim_file,
         }
-        return figures, warnings
+        return figures | {"transfer": self._transfer(victim_labels, self._run.root / victim_file)}, warnings
+
+    def _transfer(self, victim_labels: Tensor, victim: Path) -> TransferResult | None:
+        """From the surrogate that is loaded now."""
+        settings, right = self._plan.config.transfer, victim_labels == self._test.labels
+        if settings is None or not right.any():
+            return None
+        transfer = Transfer(settings, self._test[right], self._plan.architecture)
+        examples = transfer.craft(self._model.whole, self._engine, self._journal)
+        load_weights(self._model.whole, read_tensors(victim), victim)
+        return transfer.score(self._model.whole, examples)
 
     @torch.no_grad()
     def _predict(self, weights: Path, title: str) -> Tensor:
@@ -118,13 +133,17 @@ class _Scorer:
         for index, start in enumerate(self._journal.track(f"scoring {title}", len(self._test), BATCH)):
             if not reusable:
                 inputs = normalise(self._test.pixels[start : start + BATCH], self._images)
-                self._activations.append(self._model.client(inputs))
-            logits = self._model.server(self._activations[index].clone())
+                self._activations.append(self._forward(self._model.client, inputs))
+            logits = self._forward(self._model.server, self._activations[index].clone())
             if not all_finite(logits):
                 raise RunError(f"{title} has diverged: it gives NaN or infinity on test images")
             labels.append(logits.argmax(1))
         self._encoded_by = {name: value.clone() for name, value in client.items()}
         return torch.cat(labels)
+
+    def _forward(self, half: nn.Module, inputs: Tensor) -> Tensor:
+        with self._engine.fast_float32():
+            return half(inputs)
 
     def _publish(self, source: Path, name: str) -> str:
         write_bytes(self._run.root / name, source.read_bytes())

@@ -20,7 +20,16 @@ def print_results(results: Results, folder: Path) -> None:
         f"Victim ({results.mode}, N={results.server_layers}): {victim.accuracy:.1%} accuracy on "
         f"{victim.test_images:,} test images. Always naming one class gives {victim.majority_class:.1%}."
     )
+    if results.predictions:
+        console.print("Predictions were switched on (server.predictions). Split learning does not give them out.")
     console.print(_attack_table(results) if results.attacks else "The config has no [[attack]] entry, so none was run.")
+    for attack in results.attacks:
+        if attack.details:
+            shown = (
+                f"{key} {value:.3g}" if isinstance(value, float) else f"{key} {value}"
+                for key, value in attack.details.items()
+            )
+            console.print(f"{attack.id}: {', '.join(shown)}")
     for warning in results.warnings:
         console.print(f"Warning: {warning}", style="yellow")
     console.print(f"Results: {folder / 'results.json'}", soft_wrap=True)
@@ -28,7 +37,8 @@ def print_results(results: Results, folder: Path) -> None:
 
 def _attack_table(results: Results) -> Table:
     poisoned = results.mode != "frozen"
-    figures = ["Accuracy", "Fidelity", *(["Victim"] if poisoned else []), "Queries", "Seconds"]
+    transfers = any(attack.transfer for attack in results.attacks)
+    figures = ["Accuracy", "Fidelity", *["Victim"] * poisoned, "Queries", "Seconds", *["FGSM", "PGD"] * transfers]
     columns = [Column(title, justify="right", no_wrap=True) for title in figures]
     table = Table(Column("Attack", overflow="fold"), Column("Holds", overflow="fold"), *columns, box=box.SIMPLE_HEAD)
     for attack in results.attacks:
@@ -36,6 +46,7 @@ def _attack_table(results: Results) -> Table:
         if attack.status == "done":
             shares = [attack.accuracy, attack.fidelity, *([attack.victim_accuracy] if poisoned else [])]
             cells = [*(f"{share:.1%}" for share in shares), f"{attack.queries:,}", f"{attack.seconds:.1f}"]
+            cells += [f"{attack.transfer.fgsm:.1%}", f"{attack.transfer.pgd:.1%}"] if attack.transfer else []
         table.add_row(*map(Text, (attack.id, attack.holds, *cells)))
     return table
 

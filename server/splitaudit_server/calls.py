@@ -37,6 +37,13 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Predict:
+    epoch: int
+    step: int
+    activations: Tensor
+
+
+@dataclass(frozen=True)
 class Sync:
     epoch: int
     weights: Weights
@@ -52,7 +59,7 @@ class Leave:
     completed: bool
 
 
-Request = Join | Fetch | Step | Sync | Heartbeat | Leave
+Request = Join | Fetch | Step | Predict | Sync | Heartbeat | Leave
 # A gradient is encoded by the gRPC thread, while the model's thread moves on. Bytes are a reply that many seats share.
 Reply = Message | Tensor | bytes
 

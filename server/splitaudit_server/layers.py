@@ -52,6 +52,11 @@ class FrozenLayers:
     def gradient(self, step: Step) -> Tensor:
         return self._forward(step.activations).differentiate(step.labels)[1]
 
+    def log_probabilities(self, activations: Tensor) -> Tensor:
+        if not all_finite(result := self._forward(activations).logits.detach().log_softmax(1)):
+            raise too_large(OVERFLOW)
+        return result
+
     def _forward(self, activations: Tensor) -> ForwardPass:
         """Many attacks send one batch with label after label, and those steps can share a forward pass."""
         activations, latest = activations.to(self._engine.device), self._latest

@@ -9,7 +9,8 @@ from splitaudit_core.files import Weights, read_tensors, write_tensors
 from splitaudit_core.parties import INITIAL_WEIGHTS
 from splitaudit_core.seeds import seed_layers
 from splitaudit_core.wire import splitaudit_pb2 as pb
-from splitaudit_server.calls import Join, Refusal, Step
+from splitaudit_core.wire.codec import encode
+from splitaudit_server.calls import Join, Predict, Refusal, Step
 from splitaudit_server.layers import FrozenLayers
 from splitaudit_server.seats import COMPLETED, GAVE_UP, Seat, Turn
 from splitaudit_server.training import Course, TrainingSession
@@ -100,12 +101,17 @@ class Programme:
                 row_bytes = 4 * math.prod(self._venue.activation_shape) + 8
                 rows = min(MAX_FROZEN_ROWS, (self._party.network.max_message_bytes - 1024) // row_bytes)
                 self._venue.admit(seat, "frozen", Turn(rows, schedule=None), self._frozen_offer)
-            case Step() as step:
-                seed_layers(self._party.seed, seat.name, step.step)  # A user's layer may be random in eval mode too.
+            case Step() | Predict() as query:
+                seed_layers(self._party.seed, seat.name, query.step)  # A user's layer may be random in eval mode too.
                 try:
-                    seat.answer(self._frozen.gradient(step))
+                    seat.answer(self._frozen.gradient(query) if isinstance(query, Step) else self._predict(query))
                 except Refusal as refusal:
                     seat.refuse(refusal)
+
+    def _predict(self, query: Predict) -> pb.PredictReply:
+        reply = pb.PredictReply()
+        encode(self._frozen.log_probabilities(query.activations), reply.log_probabilities)
+        return reply
 
     def _settle_attacks(self) -> bool:
         """Close the attacks whose seats have all left, and say whether any is still open."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from grpc import StatusCode
 
 from splitaudit_core.wire import splitaudit_pb2 as pb
-from splitaudit_server.calls import Call, Fetch, Heartbeat, Join, Leave, Refusal, Reply, Request, Step, Sync
+from splitaudit_server.calls import Call, Fetch, Heartbeat, Join, Leave, Predict, Refusal, Reply, Request, Step, Sync
 
 GAVE_UP = Leave(completed=False)
 COMPLETED = Leave(completed=True)
@@ -56,8 +56,8 @@ class Seat:
         assert self.waiting is not None
         call, self.waiting = self.waiting, None
         self._answered, self.last_heard = (call.place, reply), time.monotonic()
-        if self.turn and isinstance(call.request, Step):
-            self.queries += len(call.request.labels)
+        if self.turn and isinstance(call.request, Step | Predict):
+            self.queries += len(call.request.activations)
             self.turn.step += 1
         elif self.turn and self.turn.schedule and isinstance(call.request, Sync):
             self.turn.epoch, self.turn.step = self.turn.epoch + 1, 0
@@ -135,7 +135,9 @@ class Seat:
         if (turn := self.turn) is None:
             return None if isinstance(request, Join) else _no_session()
         match request:
-            case Step():
+            case Predict() if turn.schedule is not None:
+                return _out_of_turn("a server that is learning gives no predictions")
+            case Step() | Predict():
                 return self._step_objection(request, turn)
             case Sync() if turn.schedule is None:
                 return _out_of_turn("a frozen server takes no syncs")
@@ -143,8 +145,8 @@ class Seat:
                 return None if epoch == turn.epoch else _out_of_turn(f"the sync of epoch {turn.epoch} comes next")
         return _out_of_turn("this client is already in a session: restart the server to let it start again")
 
-    def _step_objection(self, request: Step, turn: Turn) -> Refusal | None:
-        rows = len(request.labels)
+    def _step_objection(self, request: Step | Predict, turn: Turn) -> Refusal | None:
+        rows = len(request.activations)
         if turn.schedule and turn.step == turn.schedule.steps_per_epoch:
             return _out_of_turn(f"the sync of epoch {turn.epoch} comes next")
         if (request.epoch, request.step) != (turn.epoch, turn.step):

@@ -44,8 +44,13 @@ class Service:
             "Heartbeat": self._method(pb.HeartbeatRequest, lambda message: Heartbeat()),
             "Leave": self._method(pb.LeaveRequest, lambda message: Leave(message.completed)),
         }
-        name = pb.DESCRIPTOR.services_by_name["SplitLearning"].full_name
-        self.handlers = [grpc.method_handlers_generic_handler(name, methods)]
+        services = {"SplitLearning": methods}
+        if party.server.predictions:
+            services["Prediction"] = {"Predict": self._method(pb.PredictRequest, validator.predict)}
+        self.handlers = [
+            grpc.method_handlers_generic_handler(pb.DESCRIPTOR.services_by_name[name].full_name, each)
+            for name, each in services.items()
+        ]
 
     def _method(self, kind: type[Message], parse: Parser) -> grpc.RpcMethodHandler:
         """A unary method, served as a stream of bytes so that a stranger's message is never read."""

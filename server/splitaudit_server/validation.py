@@ -10,7 +10,7 @@ from torch import Tensor
 from splitaudit_core.files import Weights
 from splitaudit_core.wire import splitaudit_pb2 as pb
 from splitaudit_core.wire.codec import decode
-from splitaudit_server.calls import Refusal, Step, Sync
+from splitaudit_server.calls import Predict, Refusal, Step, Sync
 
 
 @dataclass(frozen=True)
@@ -20,21 +20,28 @@ class Validator:
     client_weights: Weights  # Only their names, shapes and dtypes matter.
 
     def step(self, message: pb.StepRequest) -> Step:
-        activations, labels = decode(message.activations, "activations"), decode(message.labels, "labels")
-        if activations.dtype not in (torch.float32, torch.bfloat16):
-            raise _invalid(f"activations must be float32 or bfloat16, not {activations.dtype}")
-        if activations.shape[1:] != self.activation_shape:
-            raise _invalid(f"activations must be shaped rows x {self.activation_shape}, not {tuple(activations.shape)}")
+        activations, labels = self._activations(message.activations), decode(message.labels, "labels")
         if labels.dtype != torch.int64:
             raise _invalid(f"labels must be int64, not {labels.dtype}")
         if labels.shape != (rows := len(activations),):
             raise _invalid(f"labels must be shaped ({rows},), one for each row, not {tuple(labels.shape)}")
-        if not rows:
-            raise _invalid("a step needs at least one row")
         if labels.min() < 0 or labels.max() >= self.classes:
             raise _invalid(f"labels must be from 0 to {self.classes - 1}")
-        _require_finite(activations, "activations")
         return Step(message.epoch, message.step, activations, labels)
+
+    def predict(self, message: pb.PredictRequest) -> Predict:
+        return Predict(0, message.step, self._activations(message.activations))
+
+    def _activations(self, message: pb.Tensor) -> Tensor:
+        activations = decode(message, "activations")
+        if activations.dtype not in (torch.float32, torch.bfloat16):
+            raise _invalid(f"activations must be float32 or bfloat16, not {activations.dtype}")
+        if activations.dim() == 0 or activations.shape[1:] != self.activation_shape:
+            raise _invalid(f"activations must be shaped rows x {self.activation_shape}, not {tuple(activations.shape)}")
+        if not len(activations):
+            raise _invalid("a step needs at least one row")
+        _require_finite(activations, "activations")
+        return activations
 
     def sync(self, message: pb.SyncRequest) -> Sync:
         if missing := [name for name in self.client_weights if name not in message.client_weights]:

@@ -12,11 +12,20 @@ from splitaudit_core.settings import Count, Index, Settings
 MAX_QUERIES = 10**9
 
 
+class Findings(Settings):
+    """What an attack has to say about its own run."""
+
+    details: dict[str, int | float | str] = Field(default_factory=dict)
+    warnings: tuple[str, ...] = ()  # Each continues a sentence that begins with the attack's id.
+
+
 class Attack(Settings, ABC):
     """One [[attack]] entry. A subclass adds its own settings and `run`."""
 
     sends_queries: ClassVar[bool] = True
+    needs_predictions: ClassVar[bool] = False
     needs_samples: ClassVar[bool] = False
+    takes_samples: ClassVar[bool] = False  # It can do without.
     takes_images: ClassVar[bool] = False  # It can use unlabelled images, from `data` or `samples`.
     paper_recipe: ClassVar[dict[str, Any]] = {}
 
@@ -41,13 +50,17 @@ class Attack(Settings, ABC):
             recipe = cls.paper_recipe
             fit |= PAPER_FIT | recipe.get("fit", {})
         if "steps" in given_fit:
-            fit |= {"epochs": None, "min_epochs": 0}
+            fit |= {"epochs": None, "min_epochs": 0, "root_steps": 0}
         return {"id": entry.get("name"), **recipe, **entry, "fit": fit | given_fit}
 
     def least_queries(self, classes: int, rows: int) -> int:
         """The smallest budget that it can use, if queries come in batches of `rows`."""
         return rows
 
+    def useful_live_queries(self, rows_per_step: int) -> int:
+        """How many of its queries it wants turns for, at the end of training."""
+        return self.queries
+
     @abstractmethod
-    def run(self, bench: Workbench) -> None:
+    def run(self, bench: Workbench) -> Findings | None:
         """Query, call `bench.oracle.finish()`, and fit `bench.surrogate`."""

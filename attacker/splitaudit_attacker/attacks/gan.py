@@ -1,5 +1,6 @@
 """GAN-ME."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from splitaudit_attacker.attacks.base import Attack
 from splitaudit_attacker.fitting import Batch, Examples, fit_classifier
-from splitaudit_attacker.generator import ConditionalGenerator
+from splitaudit_attacker.generator import ConditionalGenerator, build_generator
 from splitaudit_attacker.statistics import adapt_to_real_images
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.optimise import rate_factor
@@ -18,11 +19,9 @@ ROWS_PER_EPOCH = 2560
 MIN_ROWS = 16
 
 
-class Gan(Attack):
-    """Train a conditional generator to make images that the victim gives the asked label, then train on its output.
-
-    The attacker holds no data. Each generated image costs one query. There is no discriminator: the loss is the
-    victim's cross-entropy, less `diversity` times the ratio of image distance to noise distance in same-label pairs.
+class GeneratorAttack(Attack):
+    """There is no discriminator. The generator's loss is the victim's cross-entropy, less `diversity` times the ratio
+    of image distance to noise distance in same-label pairs.
     """
 
     paper_recipe: ClassVar[dict[str, Any]] = {
@@ -31,33 +30,20 @@ class Gan(Attack):
         "diversity": 50.0,
     }
 
-    name: Literal["gan"] = "gan"
     generator_width: Positive = 0.125
     generator_learning_rate: Positive = 3e-3
     diversity: NonNegative = 2.0
     min_steps: Count = 500
 
-    def least_queries(self, classes: int, rows: int) -> int:
-        return max(2, rows)
-
-    def run(self, bench: Workbench) -> None:
-        architecture = bench.architecture
-        width = self.generator_width * architecture.width
-        generator = ConditionalGenerator(architecture.classes, architecture.images.shape, width)
-        self._train(bench, bench.engine.place(generator))
-        bench.oracle.finish()
-        fit_classifier(bench, bench.surrogate.server, self._examples(bench, generator.eval()), self.fit)
-        adapt_to_real_images(bench)
-
-    def _train(self, bench: Workbench, generator: ConditionalGenerator) -> None:
-        oracle, total = bench.oracle, bench.oracle.remaining
+    def _train(self, bench: Workbench, generator: ConditionalGenerator, total: int) -> Iterator[int]:
+        """Spend `total` queries, and yield the number of rows after each step."""
+        oracle = bench.oracle
         optimiser = torch.optim.Adam(generator.parameters(), fused=True)
-        # On a small budget, more steps do more good than larger ones.
-        batch = oracle.batch_size if oracle.live else min(oracle.batch_size, max(MIN_ROWS, total // self.min_steps))
+        batch = oracle.batch_size_for(self.min_steps, MIN_ROWS)
         for spent in bench.journal.track("training the generator", total, batch):
             rows = min(batch, total - spent)
             pairs = -(-rows // 2)
-            labels, noise = bench.random_labels(pairs).repeat(2), _noise(bench, generator, 2 * pairs)
+            labels, noise = bench.random_labels(pairs).repeat(2), generator.noise(2 * pairs, bench.generator)
             inputs = generator(noise, labels)
             activations = oracle.encode(inputs[:rows])
             gradient = oracle.query(activations, labels[:rows]).gradient
@@ -69,21 +55,36 @@ class Gan(Attack):
             optimiser.param_groups[0]["lr"] = self.generator_learning_rate * factor
             optimiser.step()
             optimiser.zero_grad()
+            yield rows
+
+
+class Gan(GeneratorAttack):
+    """Train a conditional generator to make images that the victim gives the asked label, then train on its output.
+
+    The attacker holds no data. Each generated image costs one query.
+    """
+
+    name: Literal["gan"] = "gan"
+
+    def least_queries(self, classes: int, rows: int) -> int:
+        return max(2, rows)
+
+    def run(self, bench: Workbench) -> None:
+        generator = build_generator(bench, self.generator_width)
+        for _ in self._train(bench, generator, bench.oracle.remaining):
+            pass
+        bench.oracle.finish()
+        fit_classifier(bench, bench.surrogate.server, self._examples(bench, generator.eval()), self.fit)
+        adapt_to_real_images(bench)
 
     def _examples(self, bench: Workbench, generator: ConditionalGenerator) -> Examples:
-        def generate(labels: Tensor) -> Tensor:
-            return generator(_noise(bench, generator, len(labels)), labels)
-
         @torch.no_grad()
         def fresh(rows: Tensor) -> Batch:
             labels = bench.random_labels(len(rows))
-            return bench.oracle.encode(generate(labels)), labels
+            return bench.oracle.encode(generator.sample(labels, bench.generator)), labels
 
         if not self.fit.cache:
             return Examples(ROWS_PER_EPOCH, fresh)
         labels = bench.random_labels(self.fit.cache)
-        return Examples.stored(bench.encode_all(len(labels), lambda rows: generate(labels[rows])), labels)
-
-
-def _noise(bench: Workbench, generator: ConditionalGenerator, rows: int) -> Tensor:
-    return torch.randn(rows, generator.noise_size, generator=bench.generator).to(bench.engine.device)
+        activations = bench.encode_all(len(labels), lambda rows: generator.sample(labels[rows], bench.generator))
+        return Examples.stored(activations, labels)

@@ -10,7 +10,7 @@ from splitaudit_attacker.attacks.base import Attack
 from splitaudit_attacker.fitting import Batch, Examples, FitSettings, fit
 from splitaudit_attacker.statistics import estimate_statistics
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.data.images import augment, normalise, shuffled_rows, unit_range
+from splitaudit_core.data.images import augment, normalise, shuffled_rows
 from splitaudit_core.data.shapes import random_shapes
 from splitaudit_core.settings import Count
 
@@ -65,7 +65,8 @@ class GradientMatching(Attack):
         activations = torch.empty(kept, *shape, device=device)
         # Half the memory, at an error far below what the fit reaches.
         gradients = torch.empty(kept, classes, *shape, device=device, dtype=torch.bfloat16)
-        pixels = _own_images(bench, count)
+        if (pixels := bench.own_images()) is None:
+            pixels = random_shapes(count, bench.architecture.images.shape, bench.generator).to(device)
         order = shuffled_rows(len(pixels), count, bench.generator).to(device)
         for start in bench.journal.track("collecting gradients", count, oracle.batch_size):
             rows = torch.arange(start, min(count, start + oracle.batch_size), device=device)
@@ -78,15 +79,6 @@ class GradientMatching(Attack):
             encoded, answers = bench.query_every_label(inputs, rows % classes)
             activations[rows % kept], gradients[rows % kept] = encoded, answers.bfloat16()
         return activations, gradients
-
-
-def _own_images(bench: Workbench, wanted: int) -> Tensor:
-    held = [] if bench.auxiliary is None else [bench.auxiliary]
-    if bench.samples is not None:
-        held.append(bench.samples.pixels)
-    if held:
-        return held[0] if len(held) == 1 else torch.cat([unit_range(pixels) for pixels in held])
-    return random_shapes(wanted, bench.architecture.images.shape, bench.generator).to(bench.engine.device)
 
 
 def _size(gradients: Tensor) -> Tensor:

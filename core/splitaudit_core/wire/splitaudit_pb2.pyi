@@ -156,3 +156,17 @@ class LeaveRequest(_message.Message):
 class LeaveReply(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class PredictRequest(_message.Message):
+    __slots__ = ("step", "activations")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    activations: Tensor
+    def __init__(self, step: _Optional[int] = ..., activations: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class PredictReply(_message.Message):
+    __slots__ = ("log_probabilities",)
+    LOG_PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
+    log_probabilities: Tensor
+    def __init__(self, log_probabilities: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...

@@ -316,3 +316,79 @@ class SplitLearning(object):
             timeout,
             metadata,
             _registered_method=True)
+
+
+class PredictionStub(object):
+    """Exists only on a server whose config has `server.predictions = true`, for the baselines that need it.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Predict = channel.unary_unary(
+                '/splitaudit.v1.Prediction/Predict',
+                request_serializer=splitaudit__core_dot_wire_dot_splitaudit__pb2.PredictRequest.SerializeToString,
+                response_deserializer=splitaudit__core_dot_wire_dot_splitaudit__pb2.PredictReply.FromString,
+                _registered_method=True)
+
+
+class PredictionServicer(object):
+    """Exists only on a server whose config has `server.predictions = true`, for the baselines that need it.
+    """
+
+    def Predict(self, request, context):
+        """Like a Step of a frozen session: it takes the next step number, and each row is one query.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_PredictionServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Predict': grpc.unary_unary_rpc_method_handler(
+                    servicer.Predict,
+                    request_deserializer=splitaudit__core_dot_wire_dot_splitaudit__pb2.PredictRequest.FromString,
+                    response_serializer=splitaudit__core_dot_wire_dot_splitaudit__pb2.PredictReply.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'splitaudit.v1.Prediction', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('splitaudit.v1.Prediction', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Prediction(object):
+    """Exists only on a server whose config has `server.predictions = true`, for the baselines that need it.
+    """
+
+    @staticmethod
+    def Predict(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitaudit.v1.Prediction/Predict',
+            splitaudit__core_dot_wire_dot_splitaudit__pb2.PredictRequest.SerializeToString,
+            splitaudit__core_dot_wire_dot_splitaudit__pb2.PredictReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

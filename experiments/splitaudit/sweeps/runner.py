@@ -19,10 +19,12 @@ from splitaudit.preparation import Preparation, reopen_run
 from splitaudit.results import AttackResult, Results
 from splitaudit.runs import RunFolder, RunPlan
 from splitaudit.sweeps.grid import Cell, SweepSettings
+from splitaudit.sweeps.plots import write_plots
 from splitaudit.sweeps.summary import Outcome, SweepResults, summarise, write_summary
 from splitaudit_attacker.attacks import Attack
 from splitaudit_core.errors import InputError, RunError
 from splitaudit_core.parties import Manifest, occupy
+from splitaudit_core.settings import ServerSettings
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +56,7 @@ def run_sweep(settings: SweepSettings, cells: Sequence[Cell], out: Path, *, prog
             outcomes |= {id(cell): list(_outcomes(cell, ids, finished, error, out)) for cell, ids in group.members}
         results = summarise([outcome for cell in cells for outcome in outcomes[id(cell)]])
         write_summary(results, out)
+        write_plots(results.rows, out)
     return results
 
 
@@ -80,7 +83,9 @@ def _victim_config(config: Config, train_at: int | None) -> Config | None:
     model = config.model.model_copy(update={"server_layers": train_at or config.model.server_layers})
     unused = {"mode", "finetune_learning_rate"}
     training = type(config.training).model_validate(config.training.model_dump(exclude=unused))
-    return config.model_copy(update={"model": model, "training": training, "attack": ()})
+    return config.model_copy(
+        update={"model": model, "training": training, "attack": (), "server": ServerSettings(), "transfer": None}
+    )
 
 
 def _id_in_sweep(attack: Attack, identity: Identity) -> str:
@@ -146,10 +151,12 @@ def _outcomes(
         figures: dict[str, Any] = {"error": error}
         if run and result:
             figures = result.model_dump(include=set(Outcome.model_fields))
+            figures |= result.transfer.model_dump(include={"fgsm", "pgd"}) if result.transfer else {}
         elif run:
             figures = {"status": "done", "victim_accuracy": finished[run].victim.accuracy}
         if run:
             figures |= {"run": run.root.relative_to(out).as_posix(), "warnings": _warnings(finished[run], result)}
+        figures["predictions"] = cell.config.server.predictions
         return Outcome(point=cell.point, seed=cell.config.seed, attack=attack_id, **figures)
 
     if not ids:

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from splitaudit_core.files import write_bytes, write_json
 from splitaudit_core.parties import FORMAT
 
-FIGURES = ("victim_accuracy", "accuracy", "fidelity", "queries", "seconds")
+FIGURES = ("victim_accuracy", "accuracy", "fidelity", "queries", "seconds", "fgsm", "pgd")
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -29,6 +29,9 @@ class Outcome(BaseModel):
     fidelity: float | None = None
     queries: int | None = None
     seconds: float | None = None
+    fgsm: float | None = None
+    pgd: float | None = None
+    predictions: bool = False
     run: str | None = None
     error: str | None = None
     warnings: list[str] = []

@@ -1,0 +1,129 @@
+"""The baselines that ask for predictions, which split learning is meant to block. They need `server.predictions`."""
+
+import math
+from abc import abstractmethod
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from splitaudit_attacker.attacks.base import Attack
+from splitaudit_attacker.attacks.gan import GeneratorAttack
+from splitaudit_attacker.fitting import Batch, Examples, FitSettings, fit, fit_classifier
+from splitaudit_attacker.generator import build_generator
+from splitaudit_attacker.statistics import adapt_to_real_images
+from splitaudit_attacker.workbench import Workbench
+from splitaudit_core.data.images import augment, normalise
+from splitaudit_core.data.shapes import random_shapes
+
+PREDICTIONS_PER_GRADIENT = 5
+MAX_CACHE_BYTES = 2e9
+
+
+class _Distillation(Attack):
+    needs_predictions: ClassVar[bool] = True
+    takes_images: ClassVar[bool] = True
+
+    @abstractmethod
+    def _target(self, log_probabilities: Tensor) -> Tensor: ...
+
+    def run(self, bench: Workbench) -> None:
+        oracle, image_format = bench.oracle, bench.architecture.images
+        if (own := bench.own_images()) is None:
+            pixels = random_shapes(oracle.remaining, image_format.shape, bench.generator).to(bench.engine.device)
+        else:
+            pixels = own[: oracle.remaining]
+        answers = _Answers(bench, len(pixels))
+        for start in bench.journal.track("asking for predictions", len(pixels), oracle.batch_size):
+            answers.ask(normalise(pixels[start : start + oracle.batch_size], image_format))
+        oracle.finish()
+        targets = self._target(answers.log_probabilities)
+
+        @torch.no_grad()
+        def batch(rows: Tensor) -> Batch:
+            if self.fit.cache:
+                return answers.activations(rows), targets[rows]
+            return oracle.encode(augment(pixels[rows], image_format, bench.generator)), targets[rows]
+
+        fit_classifier(bench, bench.surrogate.server, Examples(len(pixels), batch), self.fit)
+        if own is None:
+            adapt_to_real_images(bench)
+
+
+class Copycat(_Distillation):
+    """Train on the victim's top class for each auxiliary image. An image costs one query."""
+
+    name: Literal["copycat"] = "copycat"
+
+    def _target(self, log_probabilities: Tensor) -> Tensor:
+        return log_probabilities.argmax(1)
+
+
+class Knockoff(_Distillation):
+    """Train on the victim's whole softmax for each auxiliary image. An image costs one query."""
+
+    name: Literal["knockoff"] = "knockoff"
+    fit: FitSettings = FitSettings(label_smoothing=0.0, dropout=False)
+
+    def _target(self, log_probabilities: Tensor) -> Tensor:
+        return log_probabilities.exp()
+
+
+class DataFree(GeneratorAttack):
+    """Train GAN-ME's generator, and after each of its steps ask for predictions on five batches of its images.
+
+    The attacker holds no data. The surrogate matches the victim's logits by mean absolute error.
+    """
+
+    needs_predictions: ClassVar[bool] = True
+
+    name: Literal["dfme"] = "dfme"
+    fit: FitSettings = FitSettings(dropout=False, min_epochs=2)
+
+    def least_queries(self, classes: int, rows: int) -> int:
+        return 2 * (1 + PREDICTIONS_PER_GRADIENT)
+
+    def run(self, bench: Workbench) -> None:
+        generator = build_generator(bench, self.generator_width)
+        budget = bench.oracle.remaining // (1 + PREDICTIONS_PER_GRADIENT)
+        answers = _Answers(bench, PREDICTIONS_PER_GRADIENT * budget)
+        for rows in self._train(bench, generator, budget):
+            for _ in range(PREDICTIONS_PER_GRADIENT):
+                with torch.no_grad():
+                    answers.ask(generator.sample(bench.random_labels(max(2, rows)), bench.generator)[:rows])
+        bench.oracle.finish()
+
+        def distance(module: nn.Module, activations: Tensor, target: Tensor) -> Tensor:
+            gap = module(activations).float() - target
+            return F.l1_loss(gap, gap.mean(1, keepdim=True).expand_as(gap))  # A softmax hides the logits' mean.
+
+        examples = Examples(len(answers), lambda rows: (answers.activations(rows), answers.log_probabilities[rows]))
+        fit(bench, bench.surrogate.server.train(), examples, distance, self.fit)
+        adapt_to_real_images(bench)
+
+
+class _Answers:
+    """Predictions, each with its activations, or with its input where activations would take too much memory."""
+
+    def __init__(self, bench: Workbench, rows: int) -> None:
+        self._oracle, self._rows = bench.oracle, 0
+        image_shape = bench.architecture.images.shape
+        shape = bench.surrogate.activation_shape(image_shape)
+        self._encoded = 4 * rows * math.prod(shape) <= MAX_CACHE_BYTES
+        self._kept = torch.empty(rows, *(shape if self._encoded else image_shape), device=bench.engine.device)
+        self.log_probabilities = torch.empty(rows, bench.architecture.classes, device=bench.engine.device)
+
+    def __len__(self) -> int:
+        return self._rows
+
+    @torch.no_grad()
+    def ask(self, inputs: Tensor) -> None:
+        rows, activations = slice(self._rows, self._rows + len(inputs)), self._oracle.encode(inputs)
+        self._rows = rows.stop
+        self._kept[rows] = activations if self._encoded else inputs
+        self.log_probabilities[rows] = self._oracle.predict(activations)
+
+    @torch.no_grad()
+    def activations(self, rows: Tensor) -> Tensor:
+        return self._kept[rows] if self._encoded else self._oracle.encode(self._kept[rows])

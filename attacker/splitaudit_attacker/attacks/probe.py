@@ -1,0 +1,136 @@
+"""Probe-ME."""
+
+import math
+from collections import deque
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor, nn
+
+from splitaudit_attacker.attacks.base import Attack, Findings
+from splitaudit_attacker.fitting import Batch, Examples, FitSettings, fit
+from splitaudit_attacker.probing.evidence import Evidence
+from splitaudit_attacker.probing.inputs import InputSource
+from splitaudit_attacker.probing.matching import movable_gates, slope_error, value_error
+from splitaudit_attacker.statistics import estimate_statistics
+from splitaudit_attacker.workbench import Workbench
+from splitaudit_core.settings import Count, Index, NonNegative, Positive
+
+ALL_LABELS_UP_TO = 16
+SHORTLIST = 10
+# Where labels are shortlisted, the surrogate that picks them is fitted again after each of these shares of the budget.
+ROUNDS = (0.25, 0.5, 1.0)
+STATISTICS_ROWS = 1024
+
+
+class Probe(Attack):
+    """Read the blocked predictions, and their slopes, out of the gradients, and fit the surrogate to both.
+
+    The attacker holds auxiliary images, some training images, or nothing. On a frozen server an image costs one query
+    for each of its `labels`, and on a learning server one query. docs/probe.md has the equations.
+    """
+
+    takes_images: ClassVar[bool] = True
+
+    name: Literal["probe"] = "probe"
+    labels: Count | None = None
+    jacobian_weight: Positive = 5.0
+    temperature: Positive = 2.0
+    synthesis_steps: Index = 4
+    latest_steps: Count = 100
+    memory_gb: Positive = 4.0
+    fit: FitSettings = FitSettings(
+        steps=300,
+        min_epochs=0,
+        root_steps=15,
+        batch_size=64,
+        optimizer="soap",
+        learning_rate=2e-3,
+        relative_rates=True,
+        weight_decay=0.5,
+    )
+
+    def least_queries(self, classes: int, rows: int) -> int:
+        return rows if rows > 1 else self._labels(classes)
+
+    def useful_live_queries(self, rows_per_step: int) -> int:
+        return min(self.queries, self.latest_steps * rows_per_step)
+
+    def run(self, bench: Workbench) -> Findings:
+        source = InputSource(bench, self.synthesis_steps)
+        with movable_gates(bench.surrogate.server):
+            return self._follow_learning_server(bench, source) if bench.oracle.live else self._probe(bench, source)
+
+    def _labels(self, classes: int) -> int:
+        return min(classes, self.labels or (classes if classes <= ALL_LABELS_UP_TO else SHORTLIST))
+
+    def _probe(self, bench: Workbench, source: InputSource) -> Findings:
+        oracle, classes = bench.oracle, bench.architecture.classes
+        labels = self._labels(classes)
+        shape = bench.surrogate.activation_shape(bench.architecture.images.shape)
+        affordable = oracle.remaining // labels
+        images = min(affordable, max(1, int(self.memory_gb * 1e9) // Evidence.row_bytes(labels, shape)))
+        evidence = Evidence(images, labels, shape, classes, bench.engine.device)
+        for share in ROUNDS if labels < classes else (1.0,):
+            informed = len(evidence) > 0
+            wanted = math.ceil(share * images) - len(evidence)
+            # Equal batches, since a last one of a few rows would have poor statistics.
+            batch = math.ceil(wanted / math.ceil(wanted / oracle.batch_size)) if wanted else 1
+            for done in bench.journal.track("reading predictions", wanted, batch):
+                activations = source.activations(min(batch, wanted - done))
+                asked = _shortlist(bench, activations, labels, informed=informed)
+                gradients = [oracle.query(activations, column.contiguous()).gradient for column in asked.T]
+                evidence.add(activations, asked, torch.stack(gradients, dim=1))
+            if not informed:
+                estimate_statistics(bench.surrogate.server, evidence.activations[: min(len(evidence), STATISTICS_ROWS)])
+            self._fit(bench, evidence)
+        oracle.finish()
+        short = f"kept {images:,} of the {affordable:,} images that it could afford, so it may do better with more "
+        return Findings(details=evidence.summary(), warnings=(short + "memory_gb",) * (images < affordable))
+
+    def _fit(self, bench: Workbench, evidence: Evidence) -> None:
+        def loss(module: nn.Module, activations: Tensor, labels: Tensor, *targets: Tensor) -> Tensor:
+            mix, gradient, probabilities, floor, solved = targets
+            outputs = module(activations.requires_grad_().clone()).float().log_softmax(1)
+            error = (value_error(outputs, labels, probabilities, floor, self.temperature) * solved).mean()
+            return error + self.jacobian_weight * slope_error(outputs, activations, labels, mix, gradient)
+
+        examples = Examples(len(evidence), lambda rows: evidence.batch(rows, bench.generator))
+        fit(bench, bench.surrogate.server.eval(), examples, loss, self.fit)
+
+    def _follow_learning_server(self, bench: Workbench, source: InputSource) -> Findings:
+        """BatchNorm ties the rows of a batch together, so match whole batches with a surrogate that does the same."""
+        oracle, rows, server = bench.oracle, bench.oracle.batch_size, bench.surrogate.server
+        row_bytes = Evidence.row_bytes(1, bench.surrogate.activation_shape(bench.architecture.images.shape))
+        room = max(1, int(self.memory_gb * 1e9) // (rows * row_bytes))
+        batches: deque[Batch] = deque(maxlen=min(room, self.latest_steps * oracle.rows_per_step // rows))
+        for _ in bench.journal.track("collecting gradients", oracle.remaining, rows):
+            activations, labels = source.activations(rows), bench.random_labels(rows)
+            batches.append((activations, labels[:, None], oracle.query(activations, labels).gradient.bfloat16()))
+        oracle.finish()
+        errors = []
+
+        def loss(module: nn.Module, activations: Tensor, labels: Tensor, gradient: Tensor) -> Tensor:
+            activations = activations.detach().requires_grad_()
+            outputs = module(activations.clone()).float().log_softmax(1)
+            error = slope_error(outputs, activations, labels, torch.ones_like(labels), gradient.float())
+            errors.append(error.detach())
+            return error
+
+        examples = Examples(len(batches) * rows, lambda numbers: batches[int(numbers[0]) // rows])
+        # These targets are so noisy that decay would outweigh them.
+        settings = self.fit.model_copy(update={"dropout": False, "batch_size": rows, "weight_decay": 0.0})
+        fit(bench, server.train(), examples, loss, settings)
+        estimate_statistics(server, torch.cat([batch[0] for batch in list(batches)[-STATISTICS_ROWS // rows :]]))
+        residual = float(torch.stack(errors[-20:]).mean().sqrt())
+        return Findings(details={"estimator": "batches", "images": examples.rows, "residual": residual})
+
+
+@torch.no_grad()
+def _shortlist(bench: Workbench, activations: Tensor, labels: int, *, informed: bool) -> Tensor:
+    """rows x labels. Once the surrogate has been fitted, most are the classes that it finds likeliest."""
+    scores = torch.rand(len(activations), bench.architecture.classes, generator=bench.generator).to(activations.device)
+    if informed:
+        likely = bench.surrogate.server.eval()(activations.clone()).topk(labels - labels // 4).indices
+        scores.scatter_(1, likely, 2)
+    return scores.topk(labels).indices

@@ -1,0 +1,1 @@
+"""The parts of Probe-ME. docs/probe.md explains the method."""
