@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 MOMENTUM, SQUARE_MOMENTUM, COVARIANCE_MOMENTUM = 0.9, 0.99, 0.9
-MAX_AXIS = 2048  # A longer one is not rotated.
+BLOCK = 256  # Longer axes are cut up, as a rotation costs in proportion to its length.
 EARLY_STEPS = 10  # Covariances change quickly at first.
 COVARIANCE_EVERY, BASIS_EVERY = 5, 25
 
@@ -26,27 +26,27 @@ class Soap(torch.optim.Optimizer):
         # Every batch counts alike, since one outlier would otherwise steer the covariances for many steps.
         norm = nn.utils.get_total_norm([weight.grad for _, weight in live]).clamp(min=1e-30)
         for group, weight in live:
-            gradient = _three_axes(weight.grad) / norm
-            if (moments := self.state[weight].get("moments")) is None:
-                moments = self.state[weight]["moments"] = _Moments(gradient, rotated=weight.dim() > 1)
-            direction = moments.direction(gradient)
             if weight.dim() > 1:
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
-                direction = direction.view(len(weight), *weight.shape[2:], -1).movedim(-1, 1)
-            weight.sub_(direction.view(weight.shape), alpha=group["lr"])
+            for index, (block, gradient) in enumerate(zip(_blocks(weight), _blocks(weight.grad), strict=True)):
+                scaled = (gradient / norm).reshape(len(block), -1, block.shape[-1]).contiguous()
+                if index not in self.state[weight]:
+                    self.state[weight][index] = _Moments(scaled, rotated=weight.dim() > 1)
+                block.sub_(self.state[weight][index].direction(scaled).view(block.shape), alpha=group["lr"])
 
 
-def _three_axes(tensor: Tensor) -> Tensor:
+def _blocks(tensor: Tensor) -> list[Tensor]:
+    """Views, with outputs first and inputs last."""
     if tensor.dim() < 2:
-        return tensor.view(-1, 1, 1)
-    return tensor.movedim(1, -1).reshape(len(tensor), -1, tensor.shape[1]).contiguous()
+        return [tensor.view(1, -1)]
+    return [block for rows in tensor.movedim(1, -1).split(BLOCK) for block in rows.split(BLOCK, dim=-1)]
 
 
 class _Moments:
     def __init__(self, gradient: Tensor, *, rotated: bool) -> None:
         self._steps = 0
         self._mean, self._square = torch.zeros_like(gradient), torch.zeros_like(gradient)
-        sizes = {axis: size for axis, size in enumerate(gradient.shape) if rotated and 1 < size <= MAX_AXIS}
+        sizes = {axis: size for axis, size in enumerate(gradient.shape) if rotated and 1 < size <= BLOCK}
         self._covariances = {axis: gradient.new_zeros(size, size) for axis, size in sizes.items()}
         self._bases: dict[int, Tensor] = {}
 
