@@ -30,7 +30,7 @@ def measure(rig: Rig) -> None:
     large.write_text(LARGE.format(images=rig.images(50_000, 10_000 if rig.full else 1000), **rig.frozen_model(5)))
     if rig.full:
         _both("demo", ["demo", "--out", rig.new_path()], partial(splitaudit.demo, rig.new_path(), progress=False))
-    for title, config in (("digits", small), ("50,000 images", large)):
+    for title, config in (("digits", small), ("50,000 images, frozen, 100 queries", large)):
         prepare = partial(splitaudit.prepare, config, rig.new_path())
         _both(f"prepare, {title}", ["prepare", config, "--out", rig.new_path()], prepare)
         run = partial(splitaudit.run, config, out := rig.new_path(), progress=False)

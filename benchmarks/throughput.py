@@ -5,7 +5,6 @@ import time
 from contextlib import nullcontext
 
 import torch
-from torch.nn import functional as F
 
 import splitaudit
 from benchmarks.relay import delayed
@@ -24,12 +23,14 @@ from benchmarks.rig import (
 from splitaudit.processes import Child
 from splitaudit.runs import RunFolder
 from splitaudit_client.connection import Connection
-from splitaudit_core.engine import start_engine
+from splitaudit_core.engine import Engine, start_engine
 from splitaudit_core.models.split import split
 from splitaudit_core.models.vgg import vgg11
 from splitaudit_core.parties import AttackerParty
 from splitaudit_core.settings import ComputeSettings
 from splitaudit_core.wire.credentials import trusted_certificate
+from splitaudit_server.calls import Step
+from splitaudit_server.layers import FrozenLayers
 
 CUTS = (5, 8)
 CIFAR_STEPS, SHORT_STEPS = 39, 4
@@ -38,16 +39,19 @@ ROUND_TRIP = 0.02
 
 def training(rig: Rig) -> None:
     heading("Training, ten clients, images a second", "gRPC", "Plain loop", "Ratio")
-    for cut in CUTS:
-        rate = last_epoch_rate(rig.run(_two_epochs(rig, {"width": rig.width, "server_layers": cut})))
+    bfloat16 = Engine(ComputeSettings()).bfloat16
+    for precision, cut in itertools.product(["auto", *["float32"] * bfloat16], CUTS):
+        config = _two_epochs(rig, {"width": rig.width, "server_layers": cut}) | {"compute": {"precision": precision}}
+        rate = last_epoch_rate(rig.run(config))
         minutes = 200 * CIFAR_STEPS * CLIENTS * BATCH / rate / 60
-        compare(f"N={cut}", rate, rig.baseline, note=f"200 epochs in {minutes:,.1f} min, extrapolated")
+        title = f"N={cut}, {'bfloat16' if bfloat16 and precision == 'auto' else 'float32'}"
+        compare(title, rate, rig.baseline, note=f"200 epochs in {minutes:,.1f} min, extrapolated")
 
 
 def queries(rig: Rig) -> None:
     heading("Frozen server, queries a second", "gRPC", "In process", "Ratio")
     for cut in CUTS:
-        compare(f"N={cut}", *_frozen_rates(rig, cut))
+        compare(f"N={cut}", _query_rate(rig, cut), _local_query_rate(rig, cut))
 
 
 def delay(rig: Rig) -> None:
@@ -78,14 +82,12 @@ def _relayed_training(rig: Rig, config: Tables, round_trip: float) -> float:
     return last_epoch_rate(run)
 
 
-def _frozen_rates(rig: Rig, cut: int) -> tuple[float, float]:
-    layers = split(vgg11(width=rig.width).to(rig.device), cut).server.eval().requires_grad_(False)
-    activations, labels = _batch(rig, cut)
-    with start_engine(ComputeSettings()):
-        local = rows_per_second(
-            lambda: torch.autograd.grad(F.cross_entropy(layers(activations), labels), activations)[0].cpu()
-        )
-    return _query_rate(rig, cut), local
+def _local_query_rate(rig: Rig, cut: int) -> float:
+    """The server's own code, without the network."""
+    steps = itertools.cycle([Step(0, 0, *_batch(rig, cut)), Step(0, 0, *_batch(rig, cut))])
+    with start_engine(ComputeSettings()) as engine:
+        layers = FrozenLayers(engine.place(split(vgg11(width=rig.width), cut).server), engine)
+        return rows_per_second(lambda: layers.gradient(next(steps)))
 
 
 def _query_rate(rig: Rig, cut: int, round_trip: float | None = None) -> float:
@@ -114,5 +116,5 @@ def _query_rate(rig: Rig, cut: int, round_trip: float | None = None) -> float:
 
 def _batch(rig: Rig, cut: int) -> tuple[torch.Tensor, torch.Tensor]:
     shape = split(vgg11(width=rig.width), cut).activation_shape(IMAGE)
-    activations = torch.rand(BATCH, *shape, device=rig.device, requires_grad=True)
+    activations = torch.rand(BATCH, *shape, device=rig.device)
     return activations, torch.randint(10, (BATCH,), device=rig.device)

@@ -151,7 +151,8 @@ def test_compose_stops_when_told_resumes_and_reports_failure(compose, config, in
     )
     write_config(tmp_path / "data" / "own.toml", settings)
     choices = {"CONFIG": "own.toml", "CLIENTS": "2"}
-    assert compose(*UP, CONFIG="missing.toml").returncode == 2
+    refused = compose(*UP, CONFIG="missing.toml")
+    assert (refused.returncode, "cannot read /data/missing.toml" in refused.stdout) == (1, True)
 
     with compose(*UP, wait=False, **choices) as first:
         wait_until(lambda: "(healthy)" in compose("ps", "server").stdout)

@@ -156,7 +156,7 @@ def test_an_attacker_never_holds_up_the_honest_clients_for_good(config, tmp_path
     settings = config(training={"mode": "scratch"}, network={"deadline": 3}, attack=[{"name": "gan"}])
     server, address = serve_in_thread(run := splitaudit.prepare(settings, tmp_path / "run"))
     clients = clients_in_thread(run, address, 0, 1, 2)
-    with connect(run / "attacker-gan", address) as attacker:
+    with connect(run / "attacker-gan", address, deadline=3) as attacker, attacker.heartbeat():
         if conduct != "never joins":
             epoch = attacker.join()().schedule.first_epoch
         if conduct == "sends only refused steps":
@@ -178,6 +178,16 @@ def test_a_frozen_server_waits_for_a_busy_attacker_but_not_for_a_dead_one(frozen
         busy.complete()
     server.result(PATIENCE)
     assert [path.stem for path in (run / "server" / "attacks").iterdir()] == ["gan"]
+
+
+def test_run_ends_a_stalled_attacker(frozen, tmp_path, monkeypatch):
+    monkeypatch.setattr("splitaudit.launch.EXIT_GRACE", 0)
+    run = tmp_path / "run"
+    attempt = in_thread(splitaudit.run, frozen({"name": "gan"}, network={"deadline": 2}), run, progress=False)
+    wait_until((run / "attacker-gan" / "progress.json").exists)
+    (attacker := child_named(psutil.Process(), str(run / "attacker-gan"))).suspend()
+    assert "missed network.deadline" in attempt.result(PATIENCE).attacks[0].error
+    assert not attacker.is_running()
 
 
 def test_a_full_disk_is_named_and_spoils_no_checkpoint(config, tmp_path):

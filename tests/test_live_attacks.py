@@ -75,8 +75,8 @@ def test_colluders_take_a_turn_each_and_gm_keeps_the_latest_gradients(config, tm
     assert torch.equal(kept[0][1].flatten().sort().values, latest.flatten().sort().values)
 
 
-def test_a_spent_attacker_goes_on_syncing(config, tmp_path):
-    attack = {"name": "gan", "queries": 100, "start_epoch": 0, "fit": {"steps": 5, "cache": 64}}
+def test_spent_attackers_go_on_syncing(config, tmp_path):
+    attack = {"name": "gan", "queries": 100, "attackers": 2, "start_epoch": 0, "fit": {"steps": 5, "cache": 64}}
     results = run_in_threads(config(training={"mode": "scratch", "epochs": 3}, attack=[attack]), tmp_path / "run")
     assert results.attacks[0].queries == 3 * BATCH
     victim, surrogate = (

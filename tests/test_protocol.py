@@ -153,6 +153,7 @@ def test_refused_and_repeated_requests_change_nothing(config, tmp_path):
         check(client.sync(0, weights | {"0.0.bias": torch.ones(16) / 0}), invalid, "NaN or infinity in 0.0.bias")
         check(client.sync(0, weights | {"0.1.running_var": -torch.ones(16)}), invalid, "negative variance")
         check(client.sync(0, weights | {"0.0.bias": torch.full((16,), 3e38)}), StatusCode.OUT_OF_RANGE, "0.0.bias")
+        check(client.sync(0, weights | {"1.1.weight": torch.full((32,), 99.0)}), StatusCode.OUT_OF_RANGE, "activations")
 
     assert identical(
         one_step_run(config, tmp_path / "clean"), one_step_run(config, tmp_path / "rough", bad_steps, bad_syncs)
@@ -170,7 +171,8 @@ def test_finite_values_that_would_overflow_later_are_refused(config, tmp_path):
         weights = client.fetch(0)()
         assert refusal(client.step(0, 0, torch.full((4, 32), 1e5), LABELS))[0] == StatusCode.OUT_OF_RANGE
         hostile = {name: torch.full_like(tensor, 50) for name, tensor in weights.items()}
-        assert "overflow the client-side model" in refusal(client.sync(0, hostile))[1]
+        assert "give activations over 100" in refusal(client.sync(0, hostile))[1]
+        assert "sync of epoch 0" in refusal(client.step(0, 0, torch.ones(4, 32), LABELS))[1]
         client.sync(0, weights)()
         assert client.join()() is None
     server.result(PATIENCE)

@@ -41,6 +41,16 @@ class FitSettings(Settings):
     label_smoothing: Share = 0.1
     cache: Index = 10_000  # Augmented or generated rows to encode once and reuse. 0 makes new ones at every step.
 
+    def batch_for(self, rows: int) -> int:
+        return max(2, min(self.batch_size, rows))
+
+    def length(self, rows: int, images: int | None = None) -> int:
+        """The steps for this many rows, which come from this many images."""
+        batch, images = self.batch_for(rows), images or rows
+        if self.epochs:
+            return self.epochs * math.ceil(rows / batch)
+        return max(self.steps, self.min_epochs * images // batch, self.root_steps * math.isqrt(images))
+
 
 PAPER_FIT = {
     "epochs": 200,
@@ -69,13 +79,7 @@ class Examples:
 
 def fit(bench: Workbench, module: nn.Module, examples: Examples, loss: Loss, settings: FitSettings) -> None:
     """Train `module` in place, in whichever mode the caller has put it."""
-    batch_size, images = max(2, min(settings.batch_size, examples.rows)), examples.images or examples.rows
-    if settings.epochs:
-        steps = settings.epochs * math.ceil(examples.rows / batch_size)
-    else:
-        steps = max(
-            settings.steps, settings.min_epochs * images // batch_size, settings.root_steps * math.isqrt(images)
-        )
+    batch_size, steps = settings.batch_for(examples.rows), settings.length(examples.rows, examples.images)
     order = shuffled_rows(examples.rows, steps * batch_size, bench.generator).view(steps, batch_size)
     optimiser = _optimiser(module.requires_grad_(), settings)
     for layer in module.modules():

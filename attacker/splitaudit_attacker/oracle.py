@@ -149,8 +149,9 @@ class LiveOracle(GradientOracle):
             self._sync()
 
     def _sync(self) -> None:
-        for connection in self._connections:
-            connection.sync(self._epoch, self.client_model.state_dict())()
+        # All at once: the server takes no upload until every seat has given up its steps.
+        for reply in [each.sync(self._epoch, self.client_model.state_dict()) for each in self._connections]:
+            reply()
         self._epoch, self._turn = self._epoch + 1, 0
         self.client_model.load_state_dict(self._connections[0].fetch(self._epoch)())
 

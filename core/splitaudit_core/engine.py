@@ -22,12 +22,12 @@ class Engine:
     def __init__(self, settings: ComputeSettings) -> None:
         self.device = _choose_device(settings.device)
         automatic = settings.precision == "auto"
-        self._bfloat16 = settings.precision == "bfloat16" or (automatic and _has_bfloat16(self.device))
+        self.bfloat16 = settings.precision == "bfloat16" or (automatic and _has_bfloat16(self.device))
         self._winograd = automatic and self.device.type == "cpu"
 
     def fast(self) -> AbstractContextManager[object]:
         """The quickest arithmetic allowed, for forward passes whose last digits do not matter."""
-        return torch.autocast(self.device.type, torch.bfloat16) if self._bfloat16 else self.fast_float32()
+        return torch.autocast(self.device.type, torch.bfloat16) if self.bfloat16 else self.fast_float32()
 
     def fast_float32(self) -> AbstractContextManager[object]:
         return WinogradMode() if self._winograd else nullcontext()

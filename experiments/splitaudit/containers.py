@@ -1,7 +1,7 @@
 """The parts that docker-compose.yml gives its containers.
 
 `prepare` writes a run on the host, and lends each kind of party a copy of its folders on a volume that only that kind
-mounts. The scorer takes them back. Until it has, the volumes hold the run's progress, and the next `up` continues it.
+mounts. The scorer takes them back. Until the run is complete, the next `up` continues it from the volumes.
 """
 
 import logging
@@ -118,13 +118,14 @@ def _attack() -> None:
         supervisor = Supervisor(ATTACKERS, children, ADDRESS)
         for (folder,) in _rota(ATTACKERS):
             log.info("starting %s", folder.name)
-            supervisor.run_attack(folder)
+            supervisor.run_attack(folder.name.removeprefix("attacker-"))
 
 
 def _score() -> tuple[Results, Path]:
     _take_back(run := _lent_run())
     results = api.score(run.root)
-    LENT_RUN.unlink()
+    if results.complete:
+        LENT_RUN.unlink()
     return results, Path(os.environ["RESULTS"], run.root.name)
 
 

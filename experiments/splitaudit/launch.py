@@ -17,6 +17,7 @@ from splitaudit_server.records import STOPPED
 
 POLL_INTERVAL = 0.05
 SETTLING_TIME = 0.5
+EXIT_GRACE = 10.0
 
 
 def launch(run: RunFolder, plan: RunPlan) -> None:
@@ -34,7 +35,7 @@ def launch(run: RunFolder, plan: RunPlan) -> None:
                 supervisor.start_clients(group, essential=plan.config.network.min_clients is None)
         # One at a time, so that each has the same threads, and so the same result, whatever else is in the list.
         for attack in attacks:
-            supervisor.run_attack(run.attacker(attack.id))
+            supervisor.run_attack(attack.id)
         supervisor.wait_for_server()
 
 
@@ -63,10 +64,16 @@ class Supervisor:
         else:
             self._dispensable[child] = folders
 
-    def run_attack(self, folder: Path) -> None:
+    def run_attack(self, attack_id: str) -> None:
+        folder, dropped = self._run.attacker(attack_id), self._run.records.dropped(attack_id)
         attacker = self._start(folder.name, "attack", folder, "--server", self._address)
-        self._wait_until(lambda: attacker.status is not None)
-        if attacker.status:
+        self._wait_until(lambda: attacker.status is not None or dropped.exists())
+        expiry = time.monotonic() + EXIT_GRACE  # One that gave up by itself has an error to tell.
+        self._wait_until(lambda: attacker.status is not None or time.monotonic() > expiry)
+        if attacker.status is None:
+            attacker.stop()
+            record_failure(folder, f"{folder.name} missed network.deadline, and was dropped")
+        elif attacker.status:
             party = AttackerParty.read(folder)
             self._give_up(folder, party.tokens, party.network)
             record_failure(folder, attacker.failure())

@@ -5,7 +5,7 @@ import math
 import time
 
 from splitaudit_core.checkpoints import Checkpoints
-from splitaudit_core.files import Weights, read_tensors, write_tensors
+from splitaudit_core.files import Weights, read_tensors, write_bytes, write_tensors
 from splitaudit_core.parties import INITIAL_WEIGHTS
 from splitaudit_core.seeds import seed_layers
 from splitaudit_core.wire import splitaudit_pb2 as pb
@@ -127,6 +127,7 @@ class Programme:
                 log.info("%s completed after %d queries", attack.id, queries)
                 continue
             log.warning("%s did not complete", attack.id)
+            write_bytes(self._records.dropped(attack.id), b"")
         return bool(self._open_attacks)
 
     def _dismiss_clients(self) -> None:

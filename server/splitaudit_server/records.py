@@ -31,6 +31,10 @@ class ServerRecords:
     def record_completion(self, attack_id: str, queries: int) -> None:
         write_json(self._completion(attack_id), {"queries": queries})
 
+    def dropped(self, attack_id: str) -> Path:
+        """Exists once the server that is running has given up on an attack."""
+        return self._folder / f"dropped-{attack_id}"
+
     def absences(self) -> dict[str, dict[int, list[str]]]:
         """The honest clients that missed a sync, by session and epoch."""
         return _ABSENCES.validate_json(self._absences.read_bytes()) if self._absences.exists() else {}

@@ -75,7 +75,8 @@ class Seat:
         self._end_fetch(weights.reply)
 
     def receive(self, call: Call) -> None:
-        self.last_heard = time.monotonic()
+        if self.in_touch:  # Before that only a Join counts, or heartbeats alone would hold a place for ever.
+            self.last_heard = time.monotonic()
         match call.request:
             case Leave() as how:
                 self.leave(how)
@@ -113,7 +114,7 @@ class Seat:
 
     def _queue(self, call: Call) -> None:
         self.refuse(_replaced())
-        self.waiting = call
+        self.waiting, self.last_heard = call, time.monotonic()
 
     def _fetch(self, call: Call, epoch: int) -> None:
         if self._weights is None:

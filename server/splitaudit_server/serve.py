@@ -25,6 +25,8 @@ def serve(folder: Path, address: str, *, insecure: bool = False, threads: int | 
     party = ServerParty.read(folder)
     records = ServerRecords(folder)
     with occupy(folder), start_engine(party.compute, threads=threads) as engine:
+        for attack in party.attacks:
+            records.dropped(attack.id).unlink(missing_ok=True)
         layout = build_split(party.architecture, folder)
         shape = layout.activation_shape(party.architecture.images.shape)
         board = Switchboard(_seats(party, records))

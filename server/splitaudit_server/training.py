@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from grpc import StatusCode
+
 from splitaudit_core.checkpoints import Checkpoints
 from splitaudit_core.files import Weights, snapshot
 from splitaudit_core.optimise import rate_factor
@@ -115,6 +117,7 @@ class TrainingSession:
 
     def _synchronise(self, epoch: int) -> None:
         aggregator = Aggregator(self._settings)
+        self._upload_limits.begin_epoch(self._model.client.state_dict())
         synced = [seat for seat in self._roster.seats if self._take_upload(seat, aggregator)]
         self._model.client.load_state_dict(aggregator.result())
         self._venue.records.record_absences(self._name, epoch, self._roster.absent)
@@ -128,8 +131,9 @@ class TrainingSession:
 
     def _take_upload(self, seat: Seat, aggregator: Aggregator) -> bool:
         for request in self._roster.attempts(seat):
-            assert isinstance(request, Sync)
             try:
+                if not isinstance(request, Sync):  # It gave up its steps with a sync that was then refused.
+                    raise Refusal(StatusCode.FAILED_PRECONDITION, f"the sync of epoch {self._offer.epoch} comes next")
                 self._upload_limits.check(request.weights)
             except Refusal as refusal:
                 seat.refuse(refusal)

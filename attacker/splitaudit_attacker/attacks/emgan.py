@@ -14,7 +14,7 @@ from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.images import augment
 from splitaudit_core.settings import Count, Positive
 
-MIN_STEPS, MIN_ROWS = 500, 16
+MIN_ROWS = 16
 
 
 class Emgan(Attack):
@@ -30,7 +30,8 @@ class Emgan(Attack):
     name: Literal["emgan"] = "emgan"
     generators: Count = 10
     generator_width: Positive = 0.125
-    generator_learning_rate: Positive = 5e-3
+    generator_learning_rate: Positive = 0.02
+    min_steps: Count = 500
     fit: FitSettings = FitSettings(optimizer="sgd", learning_rate=0.02, weight_decay=5e-4, label_smoothing=0.0)
 
     def least_queries(self, classes: int, rows: int) -> int:
@@ -38,7 +39,7 @@ class Emgan(Attack):
 
     def run(self, bench: Workbench) -> None:
         oracle = bench.oracle
-        rows = oracle.batch_size_for(MIN_STEPS, MIN_ROWS)
+        rows = oracle.batch_size_for(self.min_steps, MIN_ROWS)
         generators = [build_generator(bench, self.generator_width) for _ in range(self.generators)]
         rotation = itertools.cycle(
             (each, torch.optim.Adam(each.parameters(), self.generator_learning_rate, (0.5, 0.999), fused=True))

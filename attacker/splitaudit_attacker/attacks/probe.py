@@ -14,7 +14,7 @@ from splitaudit_attacker.probing.inputs import InputSource
 from splitaudit_attacker.probing.matching import movable_gates, slope_error, value_error
 from splitaudit_attacker.statistics import estimate_statistics
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.settings import Count, Index, NonNegative, Positive
+from splitaudit_core.settings import Count, Index, Positive
 
 ALL_LABELS_UP_TO = 16
 SHORTLIST = 10
@@ -34,9 +34,9 @@ class Probe(Attack):
 
     name: Literal["probe"] = "probe"
     labels: Count | None = None
-    jacobian_weight: Positive = 5.0
+    jacobian_weight: Positive = 10.0
     temperature: Positive = 2.0
-    synthesis_steps: Index = 4
+    synthesis_steps: Index | None = None
     latest_steps: Count = 100
     memory_gb: Positive = 4.0
     fit: FitSettings = FitSettings(
@@ -57,20 +57,20 @@ class Probe(Attack):
         return min(self.queries, self.latest_steps * rows_per_step)
 
     def run(self, bench: Workbench) -> Findings:
-        source = InputSource(bench, self.synthesis_steps)
         with movable_gates(bench.surrogate.server):
-            return self._follow_learning_server(bench, source) if bench.oracle.live else self._probe(bench, source)
+            return self._follow_learning_server(bench) if bench.oracle.live else self._probe(bench)
 
     def _labels(self, classes: int) -> int:
         return min(classes, self.labels or (classes if classes <= ALL_LABELS_UP_TO else SHORTLIST))
 
-    def _probe(self, bench: Workbench, source: InputSource) -> Findings:
+    def _probe(self, bench: Workbench) -> Findings:
         oracle, classes = bench.oracle, bench.architecture.classes
         labels = self._labels(classes)
         shape = bench.surrogate.activation_shape(bench.architecture.images.shape)
         affordable = oracle.remaining // labels
         images = min(affordable, max(1, int(self.memory_gb * 1e9) // Evidence.row_bytes(labels, shape)))
         evidence = Evidence(images, labels, shape, classes, bench.engine.device)
+        source = InputSource(bench, images, self.synthesis_steps)
         for share in ROUNDS if labels < classes else (1.0,):
             informed = len(evidence) > 0
             wanted = math.ceil(share * images) - len(evidence)
@@ -98,12 +98,13 @@ class Probe(Attack):
         examples = Examples(len(evidence), lambda rows: evidence.batch(rows, bench.generator))
         fit(bench, bench.surrogate.server.eval(), examples, loss, self.fit)
 
-    def _follow_learning_server(self, bench: Workbench, source: InputSource) -> Findings:
+    def _follow_learning_server(self, bench: Workbench) -> Findings:
         """BatchNorm ties the rows of a batch together, so match whole batches with a surrogate that does the same."""
         oracle, rows, server = bench.oracle, bench.oracle.batch_size, bench.surrogate.server
         row_bytes = Evidence.row_bytes(1, bench.surrogate.activation_shape(bench.architecture.images.shape))
         room = max(1, int(self.memory_gb * 1e9) // (rows * row_bytes))
         batches: deque[Batch] = deque(maxlen=min(room, self.latest_steps * oracle.rows_per_step // rows))
+        source = InputSource(bench, oracle.remaining, self.synthesis_steps)
         for _ in bench.journal.track("collecting gradients", oracle.remaining, rows):
             activations, labels = source.activations(rows), bench.random_labels(rows)
             batches.append((activations, labels[:, None], oracle.query(activations, labels).gradient.bfloat16()))

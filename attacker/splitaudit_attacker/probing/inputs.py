@@ -1,5 +1,6 @@
 """What Probe-ME asks about: activations as like the victim's own as the attacker can make them."""
 
+import math
 from contextlib import nullcontext
 
 import torch
@@ -10,18 +11,26 @@ from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.images import normalise
 from splitaudit_core.data.scenes import Painter, random_scenes
 
+# Synthesis pays when images are few, so it gets a fixed effort: 20 steps on 100 images of CIFAR's size.
+SYNTHESIS_EFFORT = 20 * 100 * 3 * 32 * 32
+MAX_SYNTHESIS_STEPS = 30
+MIN_NORMALISED_ROWS = 16
+
 
 class InputSource:
-    def __init__(self, bench: Workbench, synthesis_steps: int) -> None:
-        self._bench, self._format, self._synthesis_steps = bench, bench.architecture.images, synthesis_steps
+    def __init__(self, bench: Workbench, images: int, synthesis_steps: int | None) -> None:
+        """`images` is how many will be drawn in all."""
+        self._bench, self._format = bench, bench.architecture.images
+        affordable = min(MAX_SYNTHESIS_STEPS, SYNTHESIS_EFFORT // (images * math.prod(self._format.shape)))
+        self._synthesis_steps = affordable if synthesis_steps is None else synthesis_steps
         self._pixels, self._drawn = bench.own_images(), 0
 
     @torch.no_grad()
     def activations(self, rows: int) -> Tensor:
         inputs = self._scenes(rows) if self._pixels is None else self._own(self._pixels, rows)
         oracle = self._bench.oracle
-        # A learning server gets activations that were normalised by their batch from everyone else.
-        by_batch = rows > 1 and (oracle.live or (self._pixels is None and not self._synthesis_steps))
+        # That gives any images the moments of real ones, and a learning server gets such activations from everyone.
+        by_batch = rows > 1 if oracle.live else self._pixels is None and rows >= MIN_NORMALISED_ROWS
         with normalised_by_batch(oracle.client_model) if by_batch else nullcontext():
             return oracle.encode(inputs)
 

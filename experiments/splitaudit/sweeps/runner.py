@@ -8,6 +8,7 @@ import logging
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,7 @@ def _plan(settings: SweepSettings, cells: Sequence[Cell], inputs: Inputs) -> dic
     for cell in cells:
         config, identity = cell.config, Preparation(cell.config, inputs).identity
         victim_config = _victim_config(config, settings.train_at)
-        name = short_name([identity | {"attack": None}, victim_config and victim_config.model.server_layers])
+        name = _run_name([identity | {"attack": None}, victim_config and victim_config.model.server_layers])
         if name not in groups:
             if victim_config and settings.train_at:
                 Preparation(victim_config, inputs)
@@ -75,6 +76,11 @@ def _plan(settings: SweepSettings, cells: Sequence[Cell], inputs: Inputs) -> dic
         groups[name].attacks |= {ids[each.id]: each.model_copy(update={"id": ids[each.id]}) for each in config.attack}
         groups[name].members.append((cell, ids))
     return groups
+
+
+def _run_name(work: object) -> str:
+    """A new release may attack better with the same settings, so it reuses nothing."""
+    return short_name([version("splitaudit"), work])
 
 
 def _victim_config(config: Config, train_at: int | None) -> Config | None:
@@ -118,9 +124,11 @@ def _complete(group: _Group, out: Path, folder: Path, progress: bool) -> str | N
 
 
 def _trained_victim(config: Config, out: Path, progress: bool) -> Path:
-    run = RunFolder(out / "victims" / short_name(Preparation(config).identity))
+    run = RunFolder(out / "victims" / _run_name(Preparation(config).identity))
     if not run.results.exists():
-        conduct(run, reopen_run(config, run.root), progress=progress)
+        # It will stand for this config in every cell, so no client may be missing from it.
+        strict = config.model_copy(update={"network": config.network.model_copy(update={"min_clients": None})})
+        conduct(run, reopen_run(strict, run.root), progress=progress)
     return run.records.victim
 
 
@@ -130,7 +138,7 @@ def _borrow_checkpoints(run: RunFolder, plan: RunPlan, earlier_runs: Iterable[Ru
         return
     for earlier in earlier_runs:
         kept = {None, 0, *(attack.start_epoch for attack in RunPlan.read(earlier.root).attacks)}
-        if all(attack.start_epoch in kept for attack in plan.attacks):
+        if all(attack.start_epoch in kept for attack in plan.attacks) and not earlier.records.absences():
             # The server's come last and arrive whole, since they say that the clients' are there.
             for source in sorted(earlier.root.glob("*/checkpoints")):
                 target = run.root / source.relative_to(earlier.root)

@@ -48,6 +48,7 @@ class Row(BaseModel):
     seeds: int  # Those that completed, and are in the figures.
     failed: int
     figures: dict[str, Spread]
+    warnings: list[str]
 
 
 class SweepResults(BaseModel):
@@ -75,16 +76,23 @@ def _row(outcomes: Sequence[Outcome]) -> Row:
         if (values := [value for outcome in done if (value := getattr(outcome, name)) is not None])
     }
     first = outcomes[0]
+    warnings = list(dict.fromkeys(text for outcome in outcomes for text in outcome.warnings))
     return Row(
-        point=first.point, attack=first.attack, seeds=len(done), failed=len(outcomes) - len(done), figures=figures
+        point=first.point,
+        attack=first.attack,
+        seeds=len(done),
+        failed=len(outcomes) - len(done),
+        figures=figures,
+        warnings=warnings,
     )
 
 
 def write_summary(results: SweepResults, out: Path) -> None:
     rows = [
         row.point
-        | row.model_dump(exclude={"point", "figures"})
+        | row.model_dump(exclude={"point", "figures", "warnings"})
         | {f"{name}_{part}": getattr(row.figures.get(name), part, None) for name in FIGURES for part in ("mean", "std")}
+        | {"warnings": "; ".join(row.warnings)}
         for row in results.rows
     ]
     outcomes = [
