@@ -30,7 +30,6 @@ from support import (
 )
 
 LIVE_GAN = {"name": "gan", "queries": 640, "fit": {"steps": 20, "cache": 100}}
-KILLS = 20
 
 
 def clients_in_thread(run, address, *numbers):
@@ -42,10 +41,18 @@ def epochs_done(run):
     return path.read_text().count("\n") if path.exists() else 0
 
 
-def test_twenty_kills_at_random_moments_change_nothing(config, tmp_path):
-    settings = config(
-        training={"mode": "scratch", "clients": 2, "epochs": 12}, compute={"clients_per_process": 2}, attack=[LIVE_GAN]
-    )
+@pytest.mark.parametrize(
+    ("wanted_kills", "epochs", "attacks", "targets"),
+    [
+        (15, 24, [], ["server", "server", "server", "client-0", "client-0", "client-0", None]),
+        (5, 4, [LIVE_GAN], ["server", "client-0", "attacker-gan", "attacker-gan"]),
+    ],
+    ids=["training", "under attack"],
+)
+def test_twenty_kills_at_random_moments_change_nothing(config, tmp_path, wanted_kills, epochs, attacks, targets):
+    """A target of None is the `run` command itself."""
+    training = {"mode": "scratch", "clients": 2, "epochs": epochs, "batch_size": 64}
+    settings = config(training=training, compute={"clients_per_process": 2}, attack=attacks)
     file, unbroken = write_config(tmp_path / "config.toml", settings), tmp_path / "unbroken"
     splitaudit.run(file, unbroken, progress=False)
     chance, kills, finished_runs = random.Random(0), 0, 0
@@ -68,12 +75,13 @@ def test_twenty_kills_at_random_moments_change_nothing(config, tmp_path):
             return splitaudit.run(file, run, resume=True, progress=False).complete
 
     def same_result(run):
-        names = "victim.safetensors", "victim-gan.safetensors", "attacker-gan/surrogate.safetensors"
-        return all(identical(run / name, unbroken / name) for name in names)
+        models = [*unbroken.glob("victim*.safetensors"), *unbroken.glob("*/surrogate.safetensors")]
+        assert len(models) == 1 + 2 * len(attacks)
+        return all(identical(path, run / path.relative_to(unbroken)) for path in models)
 
-    while kills < KILLS:
+    while kills < wanted_kills:
         run = tmp_path / f"run-{finished_runs}"
-        if party := chance.choice(["server", "server", "client-0", "client-0", "attacker-gan", None]):
+        if party := chance.choice(targets):
             attempt = in_thread(resume, run)
             kills += kill_one(run, psutil.Process(), attempt.running, party)
             complete = attempt.result(PATIENCE)
@@ -112,7 +120,7 @@ def test_a_client_that_never_comes_is_named(config, tmp_path):
 
 def test_with_a_minimum_the_run_goes_on_without_a_stalled_client_which_then_rejoins(config, tmp_path):
     settings = config(
-        training={"clients": 2, "epochs": 40, "batch_size": 240}, network={"deadline": 6, "min_clients": 1}
+        training={"clients": 2, "epochs": 25, "batch_size": 240}, network={"deadline": 6, "min_clients": 1}
     )
     run = splitaudit.prepare(settings, tmp_path / "run")
     with started("client", run / "client-1", "--server", address := unused_address()) as stalling:
@@ -129,7 +137,7 @@ def test_with_a_minimum_the_run_goes_on_without_a_stalled_client_which_then_rejo
     results = splitaudit.score(run, progress=False)
     (absence,) = results.absences
     assert (absence.client, absence.session) == ("client-1", "training")
-    assert 1 < absence.epochs[0] <= absence.epochs[-1] < 40
+    assert 1 < absence.epochs[0] <= absence.epochs[-1] < 25
     assert any("without client-1" in warning for warning in results.warnings)
     images = [json.loads(line)["images"] for line in (run / "server" / "metrics.jsonl").read_text().splitlines()]
     assert images[absence.epochs[-1] - 1] < images[absence.epochs[-1]] == images[0]

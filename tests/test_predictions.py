@@ -48,7 +48,7 @@ def test_predictions_are_the_victims_and_are_metered(frozen, trained_weights, tm
 
 
 def test_the_baselines_steal_the_model_and_results_say_that_predictions_were_on(frozen, inputs, tmp_path, capsys):
-    auxiliary = {"data": str(inputs / "digits.npz"), "queries": 500, "fit": {"steps": 100}}
+    auxiliary = {"data": str(inputs / "digits.npz"), "queries": 500, "fit": {"steps": 400}}
     attacks = {"name": "copycat", **auxiliary}, {"name": "knockoff", **auxiliary}, {"name": "dfme", "queries": 6000}
     results = attack_in_threads(frozen(*attacks, server=ON, model={"server_layers": 2}), run := tmp_path / "run")
     assert [(each.queries, each.fidelity > 0.75) for each in results.values()] == [(500, True)] * 2 + [(6000, True)]

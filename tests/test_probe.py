@@ -154,7 +154,10 @@ def test_it_says_when_memory_keeps_it_from_spending_its_budget(frozen, tmp_path)
 
 
 def test_it_follows_a_server_that_learns_from_scratch(config, tmp_path):
-    attacks = [{"name": "probe", "latest_steps": 45}, {"name": "emgan", "samples": 50, "start_epoch": 6}]
+    attacks = [
+        {"name": "probe", "latest_steps": 45, "samples": 100},
+        {"name": "emgan", "samples": 50, "start_epoch": 6},
+    ]
     settings = config(training={"mode": "scratch", "epochs": 12}, attack=attacks)
     probe, emgan = run_in_threads(settings, tmp_path / "run").attacks
     assert (probe.start_epoch, probe.queries, probe.details["estimator"], probe.warnings) == (9, 45 * 32, "batches", [])

@@ -28,9 +28,10 @@ Loss = Callable[..., Tensor]  # (module, *batch) -> scalar
 
 class FitSettings(Settings):
     steps: Count = 400
+    max_effort: Positive | None = None  # Lowers `steps` for a large surrogate, to this over its parameters.
     min_epochs: Index = 5  # Passes over the attack's data, where `steps` would give fewer.
     root_steps: Index = 0  # Times the square root of the number of images, where `steps` would be fewer.
-    epochs: Count | None = None  # Exactly this many passes, in place of all three.
+    epochs: Count | None = None  # Exactly this many passes, in place of the keys above.
     batch_size: BatchSize = 128
     optimizer: Literal["adamw", "sgd", "soap"] = "adamw"
     learning_rate: Positive = 1e-3
@@ -44,12 +45,13 @@ class FitSettings(Settings):
     def batch_for(self, rows: int) -> int:
         return max(2, min(self.batch_size, rows))
 
-    def length(self, rows: int, images: int | None = None) -> int:
+    def length(self, rows: int, images: int | None = None, parameters: int = 1) -> int:
         """The steps for this many rows, which come from this many images."""
         batch, images = self.batch_for(rows), images or rows
         if self.epochs:
             return self.epochs * math.ceil(rows / batch)
-        return max(self.steps, self.min_epochs * images // batch, self.root_steps * math.isqrt(images))
+        steps = math.ceil(min(self.steps, (self.max_effort or math.inf) / parameters))
+        return max(steps, self.min_epochs * images // batch, self.root_steps * math.isqrt(images))
 
 
 PAPER_FIT = {
@@ -79,7 +81,8 @@ class Examples:
 
 def fit(bench: Workbench, module: nn.Module, examples: Examples, loss: Loss, settings: FitSettings) -> None:
     """Train `module` in place, in whichever mode the caller has put it."""
-    batch_size, steps = settings.batch_for(examples.rows), settings.length(examples.rows, examples.images)
+    batch_size = settings.batch_for(examples.rows)
+    steps = settings.length(examples.rows, examples.images, sum(each.numel() for each in module.parameters()))
     order = shuffled_rows(examples.rows, steps * batch_size, bench.generator).view(steps, batch_size)
     optimiser = _optimiser(module.requires_grad_(), settings)
     for layer in module.modules():

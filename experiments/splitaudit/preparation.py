@@ -12,6 +12,7 @@ from typing import Any
 import joblib
 import torch
 
+from splitaudit.certificates import issue_certificate
 from splitaudit.config import Config
 from splitaudit.enrolment import Attacker, auxiliary_share, enrol
 from splitaudit.identity import Identity, differences, digest, identify
@@ -34,7 +35,7 @@ from splitaudit_core.parties import (
 )
 from splitaudit_core.seeds import derive_seed, generator_for
 from splitaudit_core.settings import Architecture, ImageFormat
-from splitaudit_core.wire.credentials import CERTIFICATE, PRIVATE_KEY, issue_certificate, token_digest
+from splitaudit_core.wire.credentials import CERTIFICATE, PRIVATE_KEY, token_digest
 
 PACKAGES = ("splitaudit", "torch", "grpcio", "flwr", "numpy")
 MESSAGE_OVERHEAD = 1 << 16

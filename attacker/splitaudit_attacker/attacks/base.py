@@ -50,7 +50,7 @@ class Attack(Settings, ABC):
             recipe = cls.paper_recipe
             fit |= PAPER_FIT | recipe.get("fit", {})
         if "steps" in given_fit:
-            fit |= {"epochs": None, "min_epochs": 0, "root_steps": 0}
+            fit |= {"epochs": None, "min_epochs": 0, "root_steps": 0, "max_effort": None}
         return {"id": entry.get("name"), **recipe, **entry, "fit": fit | given_fit}
 
     def least_queries(self, classes: int, rows: int) -> int:

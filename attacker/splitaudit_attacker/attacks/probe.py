@@ -40,7 +40,8 @@ class Probe(Attack):
     latest_steps: Count = 100
     memory_gb: Positive = 4.0
     fit: FitSettings = FitSettings(
-        steps=300,
+        steps=400,
+        max_effort=8e8,
         min_epochs=0,
         root_steps=15,
         batch_size=64,
