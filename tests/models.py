@@ -38,6 +38,13 @@ def deep_without_batch_norm():
     return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(32, 10))
 
 
+def with_attention():
+    """Its last hidden layer is narrower than its ten classes."""
+    attention = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    head = nn.Flatten(), nn.Linear(64, 4), nn.Hardsigmoid(), nn.Linear(4, 10)
+    return nn.Sequential(nn.Flatten(1, 2), nn.Linear(8, 8), attention, *head)
+
+
 def many_classes():
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 96), nn.ReLU(), nn.Linear(96, 96), nn.ReLU(), nn.Linear(96, 200))
 

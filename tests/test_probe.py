@@ -94,7 +94,7 @@ def test_soap_solves_a_badly_conditioned_problem_that_adam_does_not(layout):
             optimiser.zero_grad()
         return (student.weight - teacher.weight).norm()
 
-    assert final_loss(lambda groups: Soap(groups, weight_decay=0)) < 0.2 * final_loss(torch.optim.Adam)
+    assert final_loss(Soap) < 0.2 * final_loss(torch.optim.Adam)
 
 
 @pytest.mark.parametrize("shape", [(3, 32, 32), (1, 8, 8), (4, 5, 21), (1, 1, 9)])
@@ -151,6 +151,15 @@ def test_it_says_when_memory_keeps_it_from_spending_its_budget(frozen, tmp_path)
     (result,) = attack_in_threads(frozen(entry), tmp_path / "run").values()
     assert result.queries == 10 * result.details["images"] < 100
     assert any("more memory_gb" in warning for warning in result.warnings)
+
+
+def test_gradient_matching_copes_with_attention_and_says_when_it_cannot_solve(config, tmp_path):
+    attacks = [{"name": name, "queries": 200, "fit": {"steps": 3}} for name in ("probe", "gm")]
+    settings = config(model={"name": "with_attention", "server_layers": 3}, training={"epochs": 0}, attack=attacks)
+    results = attack_in_threads(settings, tmp_path / "run")
+    assert [each.status for each in results.values()] == ["done", "done"]
+    assert results["probe"].details["estimator"] == "gradients"
+    assert any("only 0% of its images" in warning for warning in results["probe"].warnings)
 
 
 def test_it_follows_a_server_that_learns_from_scratch(config, tmp_path):

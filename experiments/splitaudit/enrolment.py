@@ -28,7 +28,7 @@ class Attacker:
     enrolment: AttackEnrolment
     reachable_queries: int  # A live run may end before the attack has spent
     useful_queries: int  # all that it can use,
-    idle_epochs: int  # or go on after its budget has run out.
+    idle_steps: int  # or go on after its budget has run out.
     samples: ImageSet | None
     auxiliary: Tensor | None
 
@@ -56,10 +56,10 @@ class Attacker:
                 f"{attack.id} has turns for only {self.reachable_queries:,} of its {attack.queries:,} queries, "
                 "so it may do better in a longer run"
             )
-        if self.idle_epochs:
+        if self.idle_steps:
             yield (
-                f"{attack.id} spends its queries {self.idle_epochs} epochs before training ends, "
-                "so it may do better with a later start_epoch"
+                f"{attack.id} spends its queries {self.idle_steps} steps before training ends, "
+                "so it may do better with a later start_epoch or more queries"
             )
 
 
@@ -73,7 +73,10 @@ def enrol(attack: Attack, config: Config, inputs: Inputs, classes: int, steps_pe
         useful = attack.useful_live_queries(rows * attack.attackers)
         start_epoch = _start_epoch(attack, config, per_epoch, useful, least)
         reachable = min(queries, (config.training.epochs - start_epoch) * per_epoch)
-        idle = config.training.epochs - start_epoch - math.ceil(reachable / per_epoch)
+        busy = math.ceil(reachable / (rows * attack.attackers))
+        idle = (config.training.epochs - start_epoch) * steps_per_epoch - busy
+        # An attack starts with an epoch, so part of the last is often left over.
+        idle = idle if idle >= min(busy, steps_per_epoch) else 0
     if reachable < least:
         remedy = "raise its queries" if queries < least else "lower its start_epoch, or raise training.epochs"
         raise InputError(f"attack.{attack.id} needs at least {least} queries and would get {reachable}: {remedy}")

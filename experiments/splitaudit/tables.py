@@ -11,6 +11,7 @@ from splitaudit.results import Results
 from splitaudit.sweeps.summary import Spread, SweepResults
 
 WIDEST_TABLE = 200
+PREDICTIONS_ON = "Predictions were switched on (server.predictions). Split learning does not give them out."
 SWEEP_COLUMNS = {"Victim %": "victim_accuracy", "Accuracy %": "accuracy", "Fidelity %": "fidelity"}
 
 
@@ -21,7 +22,7 @@ def print_results(results: Results, folder: Path) -> None:
         f"{victim.test_images:,} test images. Always naming one class gives {victim.majority_class:.1%}."
     )
     if results.predictions:
-        console.print("Predictions were switched on (server.predictions). Split learning does not give them out.")
+        console.print(PREDICTIONS_ON)
     console.print(_attack_table(results) if results.attacks else "The config has no [[attack]] entry, so none was run.")
     for attack in results.attacks:
         if attack.details:
@@ -61,6 +62,8 @@ def print_sweep(results: SweepResults, folder: Path) -> None:
         shares = [_percentage(row.figures.get(name)) for name in SWEEP_COLUMNS.values()]
         table.add_row(*(Text(str(cell)) for cell in (*row.point.values(), row.attack, seeds, *shares)))
     console.print(table)
+    if any(outcome.predictions for outcome in results.outcomes):
+        console.print(PREDICTIONS_ON)
     for warning in dict.fromkeys(
         text for each in results.outcomes for text in each.warnings or filter(None, [each.error])
     ):

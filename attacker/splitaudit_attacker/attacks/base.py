@@ -28,6 +28,7 @@ class Attack(Settings, ABC):
     takes_samples: ClassVar[bool] = False  # It can do without.
     takes_images: ClassVar[bool] = False  # It can use unlabelled images, from `data` or `samples`.
     paper_recipe: ClassVar[dict[str, Any]] = {}
+    paper_fit: ClassVar[dict[str, Any]] = PAPER_FIT
 
     name: str
     id: str = Field("", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}(@[0-9a-f]{12})?$")
@@ -48,7 +49,7 @@ class Attack(Settings, ABC):
         recipe, fit = {}, cls.model_fields["fit"].default.model_dump()
         if entry.get("recipe") == "paper":
             recipe = cls.paper_recipe
-            fit |= PAPER_FIT | recipe.get("fit", {})
+            fit |= cls.paper_fit | recipe.get("fit", {})
         if "steps" in given_fit:
             fit |= {"epochs": None, "min_epochs": 0, "root_steps": 0, "max_effort": None}
         return {"id": entry.get("name"), **recipe, **entry, "fit": fit | given_fit}

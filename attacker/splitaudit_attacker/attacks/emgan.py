@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from splitaudit_attacker.attacks.base import Attack
+from splitaudit_attacker.attacks.train import sample_views
 from splitaudit_attacker.fitting import Batch, Examples, FitSettings, fit_classifier
 from splitaudit_attacker.generator import ConditionalGenerator, build_generator
-from splitaudit_attacker.statistics import adapt_to_real_images
+from splitaudit_attacker.statistics import STAND_INS, adapt_to_real_images, estimate_statistics
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.images import augment
 from splitaudit_core.settings import Count, Positive
@@ -25,7 +26,7 @@ class Emgan(Attack):
     """
 
     takes_samples: ClassVar[bool] = True
-    paper_recipe: ClassVar[dict[str, Any]] = {"generator_width": 1.0, "generator_learning_rate": 2e-4}
+    paper_recipe: ClassVar[dict[str, Any]] = {"generator_width": 1.0, "generator_learning_rate": 2e-4, "start_epoch": 0}
 
     name: Literal["emgan"] = "emgan"
     generators: Count = 10
@@ -59,7 +60,11 @@ class Emgan(Attack):
         online = self.fit.model_copy(update={"epochs": 1, "batch_size": rows})
         fit_classifier(bench, bench.surrogate.server, Examples(oracle.remaining // rows * rows, query), online)
         oracle.finish()
-        adapt_to_real_images(bench)
+        if (samples := bench.samples) is None:
+            adapt_to_real_images(bench)
+        else:
+            views = bench.encode_all(max(STAND_INS, len(samples)), lambda numbers: sample_views(bench, numbers)[0])
+            estimate_statistics(bench.surrogate.server, views)
 
 
 def _mix_generated(bench: Workbench, generator: ConditionalGenerator, rows: int) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from splitaudit_attacker.attacks.base import Attack
+from splitaudit_attacker.derivatives import twice_differentiable
 from splitaudit_attacker.fitting import Batch, Examples, FitSettings, fit
 from splitaudit_attacker.statistics import estimate_statistics
 from splitaudit_attacker.workbench import Workbench
@@ -53,7 +54,8 @@ class GradientMatching(Attack):
         # A frozen victim answers in eval mode, where no row's gradient depends on another row. So must the surrogate.
         estimate_statistics(server, activations[:1024])
         examples = Examples(len(activations) * classes, pairs, images=len(activations))
-        fit(bench, server.eval(), examples, mismatch, self.fit)
+        with twice_differentiable(server):
+            fit(bench, server.eval(), examples, mismatch, self.fit)
 
     def _collect(self, bench: Workbench) -> tuple[Tensor, Tensor]:
         """Activations and their gradients for every label, from the latest steps."""

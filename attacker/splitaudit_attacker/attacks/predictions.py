@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from dataclasses import replace
 from typing import ClassVar, Literal
 
 import torch
@@ -10,15 +11,16 @@ from torch.nn import functional as F
 
 from splitaudit_attacker.attacks.base import Attack
 from splitaudit_attacker.attacks.gan import GeneratorAttack
-from splitaudit_attacker.fitting import Batch, Examples, FitSettings, fit, fit_classifier
+from splitaudit_attacker.attacks.train import sample_examples
+from splitaudit_attacker.fitting import Examples, FitSettings, fit, fit_classifier
 from splitaudit_attacker.generator import build_generator
 from splitaudit_attacker.statistics import adapt_to_real_images
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.data.images import augment, normalise
+from splitaudit_core.data.images import ImageSet, normalise
 from splitaudit_core.data.shapes import random_shapes
 
 PREDICTIONS_PER_GRADIENT = 5
-MAX_CACHE_BYTES = 2e9
+MAX_STORED_BYTES = 2e9
 
 
 class _Distillation(Attack):
@@ -30,23 +32,20 @@ class _Distillation(Attack):
 
     def run(self, bench: Workbench) -> None:
         oracle, image_format = bench.oracle, bench.architecture.images
-        if (own := bench.own_images()) is None:
-            pixels = random_shapes(oracle.remaining, image_format.shape, bench.generator).to(bench.engine.device)
-        else:
-            pixels = own[: oracle.remaining]
-        answers = _Answers(bench, len(pixels))
-        for start in bench.journal.track("asking for predictions", len(pixels), oracle.batch_size):
-            answers.ask(normalise(pixels[start : start + oracle.batch_size], image_format))
+        own = bench.own_images()
+        count = oracle.remaining if own is None else min(len(own), oracle.remaining)
+        if own is None:
+            count = min(count, max(1, int(MAX_STORED_BYTES) // math.prod(image_format.shape)))
+        asked, answers = [], []
+        for start in bench.journal.track("asking for predictions", count, oracle.batch_size):
+            rows = min(oracle.batch_size, count - start)
+            pixels = random_shapes(rows, image_format.shape, bench.generator) if own is None else own[start:][:rows]
+            asked.append(pixels.to(bench.engine.device))
+            answers.append(oracle.predict(oracle.encode(normalise(asked[-1], image_format))))
         oracle.finish()
-        targets = self._target(answers.log_probabilities)
-
-        @torch.no_grad()
-        def batch(rows: Tensor) -> Batch:
-            if self.fit.cache:
-                return answers.activations(rows), targets[rows]
-            return oracle.encode(augment(pixels[rows], image_format, bench.generator)), targets[rows]
-
-        fit_classifier(bench, bench.surrogate.server, Examples(len(pixels), batch), self.fit)
+        # From here on it is Train-ME with the victim's labels, which augmentation is taken to preserve.
+        labelled = replace(bench, samples=ImageSet(torch.cat(asked), self._target(torch.cat(answers))))
+        fit_classifier(bench, bench.surrogate.server, sample_examples(labelled, self.fit.cache), self.fit)
         if own is None:
             adapt_to_real_images(bench)
 
@@ -110,7 +109,7 @@ class _Answers:
         self._oracle, self._rows = bench.oracle, 0
         image_shape = bench.architecture.images.shape
         shape = bench.surrogate.activation_shape(image_shape)
-        self._encoded = 4 * rows * math.prod(shape) <= MAX_CACHE_BYTES
+        self._encoded = math.prod(shape) <= max(math.prod(image_shape), MAX_STORED_BYTES / 4 / rows)
         self._kept = torch.empty(rows, *(shape if self._encoded else image_shape), device=bench.engine.device)
         self.log_probabilities = torch.empty(rows, bench.architecture.classes, device=bench.engine.device)
 

@@ -2,12 +2,13 @@
 
 import math
 from collections import deque
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
 from splitaudit_attacker.attacks.base import Attack, Findings
+from splitaudit_attacker.derivatives import twice_differentiable
 from splitaudit_attacker.fitting import Batch, Examples, FitSettings, fit
 from splitaudit_attacker.probing.evidence import Evidence
 from splitaudit_attacker.probing.inputs import InputSource
@@ -21,6 +22,8 @@ SHORTLIST = 10
 # Where labels are shortlisted, the surrogate that picks them is fitted again after each of these shares of the budget.
 ROUNDS = (0.25, 0.5, 1.0)
 STATISTICS_ROWS = 1024
+# A row takes eight times the memory while it is being read, so a batch is a small part of what can be stored.
+READOUT_SHARE, MIN_BATCH = 64, 16
 
 
 class Probe(Attack):
@@ -31,6 +34,7 @@ class Probe(Attack):
     """
 
     takes_images: ClassVar[bool] = True
+    paper_fit: ClassVar[dict[str, Any]] = {}  # It is in no paper.
 
     name: Literal["probe"] = "probe"
     labels: Count | None = None
@@ -58,7 +62,7 @@ class Probe(Attack):
         return min(self.queries, self.latest_steps * rows_per_step)
 
     def run(self, bench: Workbench) -> Findings:
-        with movable_gates(bench.surrogate.server):
+        with twice_differentiable(bench.surrogate.server), movable_gates(bench.surrogate.server):
             return self._follow_learning_server(bench) if bench.oracle.live else self._probe(bench)
 
     def _labels(self, classes: int) -> int:
@@ -69,14 +73,16 @@ class Probe(Attack):
         labels = self._labels(classes)
         shape = bench.surrogate.activation_shape(bench.architecture.images.shape)
         affordable = oracle.remaining // labels
-        images = min(affordable, max(1, int(self.memory_gb * 1e9) // Evidence.row_bytes(labels, shape)))
+        room = int(self.memory_gb * 1e9) // Evidence.row_bytes(labels, shape)
+        images = min(affordable, max(1, room))
+        largest_batch = min(oracle.batch_size, max(MIN_BATCH, room // READOUT_SHARE))
         evidence = Evidence(images, labels, shape, classes, bench.engine.device)
         source = InputSource(bench, images, self.synthesis_steps)
         for share in ROUNDS if labels < classes else (1.0,):
             informed = len(evidence) > 0
             wanted = math.ceil(share * images) - len(evidence)
             # Equal batches, since a last one of a few rows would have poor statistics.
-            batch = math.ceil(wanted / math.ceil(wanted / oracle.batch_size)) if wanted else 1
+            batch = math.ceil(wanted / math.ceil(wanted / largest_batch)) if wanted else 1
             for done in bench.journal.track("reading predictions", wanted, batch):
                 activations = source.activations(min(batch, wanted - done))
                 asked = _shortlist(bench, activations, labels, informed=informed)
@@ -86,8 +92,13 @@ class Probe(Attack):
                 estimate_statistics(bench.surrogate.server, evidence.activations[: min(len(evidence), STATISTICS_ROWS)])
             self._fit(bench, evidence)
         oracle.finish()
-        short = f"kept {images:,} of the {affordable:,} images that it could afford, so it may do better with more "
-        return Findings(details=evidence.summary(), warnings=(short + "memory_gb",) * (images < affordable))
+        warnings = [_short_of_memory(images, affordable)] if images < affordable else []
+        if (solved := float((details := evidence.summary())["solved"])) < 0.5:
+            remedy = "more queries or labels" if labels < classes else "more queries"
+            warnings.append(
+                f"could read the predictions of only {solved:.0%} of its images, so it may do better with {remedy}"
+            )
+        return Findings(details=details, warnings=tuple(warnings))
 
     def _fit(self, bench: Workbench, evidence: Evidence) -> None:
         def loss(module: nn.Module, activations: Tensor, labels: Tensor, *targets: Tensor) -> Tensor:
@@ -104,7 +115,8 @@ class Probe(Attack):
         oracle, rows, server = bench.oracle, bench.oracle.batch_size, bench.surrogate.server
         row_bytes = Evidence.row_bytes(1, bench.surrogate.activation_shape(bench.architecture.images.shape))
         room = max(1, int(self.memory_gb * 1e9) // (rows * row_bytes))
-        batches: deque[Batch] = deque(maxlen=min(room, self.latest_steps * oracle.rows_per_step // rows))
+        wanted = min(oracle.remaining, self.latest_steps * oracle.rows_per_step) // rows
+        batches: deque[Batch] = deque(maxlen=min(room, wanted))
         source = InputSource(bench, oracle.remaining, self.synthesis_steps)
         for _ in bench.journal.track("collecting gradients", oracle.remaining, rows):
             activations, labels = source.activations(rows), bench.random_labels(rows)
@@ -125,7 +137,14 @@ class Probe(Attack):
         fit(bench, server.train(), examples, loss, settings)
         estimate_statistics(server, torch.cat([batch[0] for batch in list(batches)[-STATISTICS_ROWS // rows :]]))
         residual = float(torch.stack(errors[-20:]).mean().sqrt())
-        return Findings(details={"estimator": "batches", "images": examples.rows, "residual": residual})
+        return Findings(
+            details={"estimator": "batches", "images": examples.rows, "residual": residual},
+            warnings=(_short_of_memory(examples.rows, wanted * rows),) if room < wanted else (),
+        )
+
+
+def _short_of_memory(kept: int, wanted: int) -> str:
+    return f"had room for {kept:,} of {wanted:,} images, so it may do better with more memory_gb"
 
 
 @torch.no_grad()

@@ -1,12 +1,13 @@
 """The losses that pull a surrogate's outputs, and their slopes, towards the victim's."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from splitaudit_attacker.derivatives import computed_by
 
 GATE_WIDTH = 0.5  # In standard deviations of a ReLU's input.
 GATE_STRENGTH = 0.1  # A full-strength gate overshoots: its slope is taken on one side of the jump.
@@ -34,21 +35,13 @@ def value_error(
     return temperature**2 * F.kl_div(softened[0], softened[1], log_target=True, reduction="none").sum(1)
 
 
-@contextmanager
-def movable_gates(module: nn.Module) -> Iterator[None]:
+def movable_gates(module: nn.Module) -> AbstractContextManager[None]:
     """Let an error in slope say which ReLUs should be open.
 
     A ReLU's second derivative is zero, so matching slopes would adjust weights but never the place where a unit
     switches. Within this block, values and slopes are as before, and that derivative is a narrow triangle.
     """
-    layers = [layer for layer in module.modules() if type(layer) is nn.ReLU]
-    for layer in layers:
-        vars(layer)["forward"] = _Relu.apply
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del vars(layer)["forward"]
+    return computed_by(module, nn.ReLU, _Relu.apply)
 
 
 class _Relu(torch.autograd.Function):

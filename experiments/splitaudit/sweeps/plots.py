@@ -35,13 +35,19 @@ def _lines(rows: Sequence[Row], axis: str) -> dict[str, list[Row]]:
     return lines
 
 
+def _position(row: Row, axis: str) -> float:
+    """An attack may leave part of its budget unspent. One that sends no queries is drawn across the budgets."""
+    spent = row.figures["queries"].mean if axis.endswith(".queries") else 0
+    return spent or row.point[axis]
+
+
 def _draw(lines: dict[str, list[Row]], axis: str) -> bytes:
     figure = Figure(figsize=(8, 4.2), layout="constrained")
     plot = figure.subplots()
     for index, (label, rows) in enumerate(lines.items()):
         figures = [row.figures["fidelity"] for row in rows]
         plot.errorbar(
-            [row.point[axis] for row in rows],
+            [_position(row, axis) for row in rows],
             [100 * each.mean for each in figures],
             [100 * (each.std or 0) for each in figures],
             label=label.replace("$", r"\$"),
