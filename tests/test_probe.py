@@ -104,9 +104,13 @@ def test_scenes_come_in_any_shape_at_the_scale_of_normalised_images(shape):
     assert 0.5 < scenes.std() < 1.6
 
 
-def test_a_thousand_queries_and_no_data_take_the_model(frozen, tmp_path):
-    (result,) = attack_in_threads(frozen({"name": "probe", "queries": 1005}), tmp_path / "run").values()
-    assert (result.queries, result.details["estimator"], result.details["images"]) == (1000, "exact", 100)
+@pytest.mark.parametrize("cut", [1, 3])
+def test_a_thousand_queries_and_no_data_take_the_model(frozen, tmp_path, cut):
+    settings = frozen({"name": "probe", "queries": 1005}, model={"server_layers": cut})
+    (result,) = attack_in_threads(settings, tmp_path / "run").values()
+    assert (result.queries, result.details["images"]) == (1000, 100)
+    # At N=3 some inputs leave fewer than nine hidden units on, and then the softmax is not unique.
+    assert (result.details["exact"] == 1) == (cut == 1)
     assert result.details["residual"] < 1e-5
     assert result.fidelity > 0.9
 

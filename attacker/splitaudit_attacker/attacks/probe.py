@@ -47,7 +47,7 @@ class Probe(Attack):
         steps=400,
         max_effort=8e8,
         min_epochs=0,
-        root_steps=15,
+        root_steps=13,
         batch_size=64,
         optimizer="soap",
         learning_rate=2e-3,
