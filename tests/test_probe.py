@@ -168,7 +168,7 @@ def test_gradient_matching_copes_with_attention_and_says_when_it_cannot_solve(co
 
 def test_it_follows_a_server_that_learns_from_scratch(config, tmp_path):
     attacks = [
-        {"name": "probe", "latest_steps": 45, "samples": 100},
+        {"name": "probe", "latest_steps": 45},
         {"name": "emgan", "samples": 50, "start_epoch": 6},
     ]
     settings = config(training={"mode": "scratch", "epochs": 12}, attack=attacks)

@@ -12,7 +12,7 @@ from splitaudit_attacker.derivatives import twice_differentiable
 from splitaudit_attacker.fitting import Batch, Examples, FitSettings, fit
 from splitaudit_attacker.probing.evidence import Evidence
 from splitaudit_attacker.probing.inputs import InputSource
-from splitaudit_attacker.probing.matching import movable_gates, slope_error, value_error
+from splitaudit_attacker.probing.matching import imbalance, movable_gates, slope_error, value_error
 from splitaudit_attacker.statistics import estimate_statistics
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.settings import Count, Index, Positive
@@ -41,7 +41,7 @@ class Probe(Attack):
     jacobian_weight: Positive = 10.0
     temperature: Positive = 2.0
     synthesis_steps: Index | None = None
-    latest_steps: Count = 100
+    latest_steps: Count = 50
     memory_gb: Positive = 4.0
     fit: FitSettings = FitSettings(
         steps=400,
@@ -129,7 +129,7 @@ class Probe(Attack):
             outputs = module(activations.clone()).float().log_softmax(1)
             error = slope_error(outputs, activations, labels, torch.ones_like(labels), gradient.float())
             errors.append(error.detach())
-            return error
+            return error + imbalance(outputs)
 
         examples = Examples(len(batches) * rows, lambda numbers: batches[int(numbers[0]) // rows])
         # These targets are so noisy that decay would outweigh them.

@@ -1,5 +1,6 @@
 """The losses that pull a surrogate's outputs, and their slopes, towards the victim's."""
 
+import math
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -33,6 +34,16 @@ def value_error(
     target = (F.pad(probabilities, (0, 1)) + floor[:, None]).log()
     softened = [(each / temperature).log_softmax(1) for each in (own, target)]
     return temperature**2 * F.kl_div(softened[0], softened[1], log_target=True, reduction="none").sum(1)
+
+
+def imbalance(log_probabilities: Tensor) -> Tensor:
+    """How far a batch's mean prediction is from uniform.
+
+    Noisy slopes say little of each logit's offset, which then drifts. But a server that learns from random labels is
+    itself pulled towards a uniform mean on the batches that carry them.
+    """
+    rows, classes = log_probabilities.shape
+    return math.log(rows / classes) - log_probabilities.logsumexp(0).mean()
 
 
 def movable_gates(module: nn.Module) -> AbstractContextManager[None]:
