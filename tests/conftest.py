@@ -12,6 +12,10 @@ hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("long") is None)
+
+
 @pytest.fixture(scope="session")
 def inputs(tmp_path_factory):
     """A folder with 8x8 digits as digits.npz, and the test models as models.py."""

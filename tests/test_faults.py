@@ -41,6 +41,7 @@ def epochs_done(run):
     return path.read_text().count("\n") if path.exists() else 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("wanted_kills", "epochs", "attacks", "targets"),
     [

@@ -103,7 +103,7 @@ def test_a_build_function_that_loads_weights_leaks_none_to_the_attacker(config, 
     held = b"".join(path.read_bytes() for path in folder.iterdir())
     rebuilt = build_split(AttackerParty.read(folder).architecture, folder).whole.state_dict()
 
-    assert sorted(path.name for path in folder.iterdir()) == ["layout.pickle", "party.json"]
+    assert sorted(path.name for path in folder.iterdir()) == ["layout.pickle", "party.json", "server.crt"]
     assert b"987654321" not in held
     for name, value in load_file(run / "server" / "initial.safetensors").items():
         assert torch.equal(value, secret[name])

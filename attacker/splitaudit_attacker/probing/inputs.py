@@ -32,7 +32,7 @@ class InputSource:
         # That gives any images the moments of real ones, and a learning server gets such activations from everyone.
         by_batch = rows > 1 if oracle.live else self._pixels is None and rows >= MIN_NORMALISED_ROWS
         with normalised_by_batch(oracle.client_model) if by_batch else nullcontext():
-            return oracle.encode(inputs)
+            return oracle.encode(inputs.contiguous())
 
     def _scenes(self, rows: int) -> Tensor:
         scenes = random_scenes(rows, self._format.shape, self._bench.generator).to(self._bench.engine.device)

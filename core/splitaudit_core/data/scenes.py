@@ -20,7 +20,7 @@ def random_scenes(count: int, shape: tuple[int, int, int], generator: torch.Gene
     figure = painter.warp(painter.patches()) + 0.5 * painter.uniform() * painter.clouds()
     ground = painter.colour() + 0.7 * painter.bands() + 0.5 * painter.uniform() * painter.clouds()
     ground = ground.lerp(figure.roll(1, 0), painter.uniform() ** 3)
-    return CONTRAST * ground.lerp(figure, painter.silhouette())
+    return (CONTRAST * ground.lerp(figure, painter.silhouette())).contiguous()
 
 
 class Painter:
