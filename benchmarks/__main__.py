@@ -1,3 +1,5 @@
+import os
+import sys
 import tempfile
 import time
 from enum import StrEnum
@@ -9,6 +11,7 @@ import typer
 
 from benchmarks import attacks, commands, memory, scaling, throughput
 from benchmarks.rig import Rig
+from splitaudit.processes import ALLOCATOR_ENVIRONMENT
 
 SECTIONS = {
     "training": throughput.training,
@@ -38,4 +41,7 @@ def main(
     print(f"\nThe benchmark took {time.perf_counter() - started:.0f} s.")
 
 
-typer.run(main)
+if ALLOCATOR_ENVIRONMENT.keys() <= os.environ.keys():
+    typer.run(main)
+else:  # Baselines get the allocator that the parties have, and glibc reads its settings only at the start.
+    os.execve(sys.executable, sys.orig_argv, ALLOCATOR_ENVIRONMENT | dict(os.environ))

@@ -22,12 +22,13 @@ def measure(rig: Rig) -> None:
     config = {"data": {"source": images}, "model": rig.frozen_model(8), "attack": entries}
     run = rig.run(config if rig.full else config | {"attack": [_shortened(entry) for entry in entries]})
     results, total = Results.model_validate_json(run.results.read_bytes()), 0.0
+    baseline = rig.baseline()
     for attack, result in zip(load_config(config).attack, results.attacks, strict=True):
         assert result.seconds is not None
         found = result.seconds + (0 if rig.full else _time_left_out(attack, Journal(run.attacker(attack.id))))
         comparison = ["", ""]
         if attack.name in AUTHORS_COST:
-            authors, total = AUTHORS_COST[attack.name] / rig.baseline, total + found
+            authors, total = AUTHORS_COST[attack.name] / baseline, total + found
             comparison = [f"{authors:,.0f}", f"{authors / found:.1f}x"]
         row(
             attack.name,

@@ -4,7 +4,6 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,7 @@ Tables = dict[str, Any]
 class Rig:
     def __init__(self, folder: Path, width: float, full: bool) -> None:
         self._folder, self._numbers = folder, itertools.count()
-        self.width, self.full = width, full
+        self.width, self.full, self._baseline = width, full, 0.0
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
     def new_path(self) -> Path:
@@ -55,9 +54,11 @@ class Rig:
             raise splitaudit.RunError("\n".join(results.warnings))
         return RunFolder(out)
 
-    @cached_property
     def baseline(self) -> float:
-        """Images a second in a plain unsplit eager float32 loop, which is how fast the authors' code trains."""
+        """Images a second in a plain unsplit eager float32 loop, which is how fast the authors' code trains.
+
+        It is the best of all calls so far, so that a slow moment on a shared machine cannot flatter us.
+        """
         model = vgg11(width=self.width).to(self.device)
         optimiser = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, weight_decay=5e-4)
         images, labels = torch.randn(BATCH, *IMAGE, device=self.device), torch.randint(10, (BATCH,), device=self.device)
@@ -68,7 +69,8 @@ class Rig:
             optimiser.step()
             return loss.item()
 
-        return rows_per_second(step)
+        self._baseline = max(self._baseline, rows_per_second(step))
+        return self._baseline
 
 
 def rows_per_second(step: Callable[[], object]) -> float:

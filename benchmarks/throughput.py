@@ -45,7 +45,7 @@ def training(rig: Rig) -> None:
         rate = last_epoch_rate(rig.run(config))
         minutes = 200 * CIFAR_STEPS * CLIENTS * BATCH / rate / 60
         title = f"N={cut}, {'bfloat16' if bfloat16 and precision == 'auto' else 'float32'}"
-        compare(title, rate, rig.baseline, note=f"200 epochs in {minutes:,.1f} min, extrapolated")
+        compare(title, rate, rig.baseline(), note=f"200 epochs in {minutes:,.1f} min, extrapolated")
 
 
 def queries(rig: Rig) -> None:

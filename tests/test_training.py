@@ -14,6 +14,7 @@ import models
 import splitaudit
 from splitaudit_client.honest import epoch_batches
 from splitaudit_core.parties import ClientParty
+from splitaudit_core.settings import ComputeSettings
 from support import PATIENCE, UnreliableLink, address_of, identical, started, train_in_threads
 
 PLAIN = {"schedule": "constant", "learning_rate": 0.01, "momentum": 0.9, "weight_decay": 5e-4}
@@ -122,9 +123,10 @@ def test_awkward_shards_still_train(config, inputs, tmp_path, shard, rows):
     assert weights["2.1.num_batches_tracked"] == 3
 
 
-def test_many_clients_share_two_processes(config, tmp_path):
+def test_many_clients_share_processes_and_get_the_same_result(config, tmp_path):
     settings = config(model={"name": "small_without_dropout"}, training={"clients": 25, "batch_size": 16})
-    splitaudit.run(settings, tmp_path / "run", progress=False)
+    assert ComputeSettings().client_processes(25) == 1
+    splitaudit.run(settings, tmp_path / "run", overrides=["compute.clients_per_process=13"], progress=False)
     assert len(list((tmp_path / "run" / "logs").glob("client-*"))) == 2
     assert identical(tmp_path / "run" / "victim.safetensors", train_in_threads(settings, tmp_path / "together"))
 

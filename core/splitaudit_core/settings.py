@@ -15,9 +15,8 @@ Share = Annotated[float, Field(ge=0, le=1, strict=True)]
 Augmentation = Literal["crop", "flip", "rotate"]
 ScheduleShape = Literal["one-cycle", "steps", "constant"]
 
-# Each process holds its own torch, so beyond this many, clients share a few.
+# Each process holds its own torch and its own batches, so more clients than this share one.
 MAX_SEPARATE_CLIENTS = 10
-SHARED_PROCESSES = 2
 
 
 class Settings(BaseModel):
@@ -51,7 +50,7 @@ class ComputeSettings(Settings):
     def client_processes(self, clients: int) -> int:
         if self.clients_per_process:
             return -(-clients // self.clients_per_process)
-        return clients if clients <= MAX_SEPARATE_CLIENTS else SHARED_PROCESSES
+        return clients if clients <= MAX_SEPARATE_CLIENTS else 1
 
 
 class ServerSettings(Settings):

@@ -38,15 +38,18 @@ class Aggregator:
         self._integers.append({name: tensor for name, tensor in weights.items() if name not in floats})
 
     def result(self) -> Weights:
-        floats = {name: torch.from_numpy(array.numpy()) for name, array in self._combine().items()}
+        combined = self._combine()
+        floats = {name: torch.from_numpy(combined.pop(name).numpy()) for name in list(combined)}
         # Flower would return counters as floats, with ten 8s averaging to 7.999. A median is one of the values sent.
         ranked = {name: np.sort([each[name].numpy() for each in self._integers], axis=0) for name in self._integers[0]}
         return floats | {name: torch.as_tensor(values[len(values) // 2]) for name, values in ranked.items()}
 
     def _combine(self) -> ArrayRecord:
         replies = [_as_reply(node, arrays, count) for node, (arrays, count) in enumerate(self._held, start=1)]
-        arrays, _ = self._strategy(len(replies)).aggregate_train(1, replies)
+        arrays, _metrics = self._strategy(len(replies)).aggregate_train(1, replies)
         assert arrays is not None
+        for record, _ in self._held:
+            record.clear()  # A record refers to itself, so its bytes would wait for the garbage collector.
         return arrays
 
     def _strategy(self, uploads: int) -> FedAvg:
