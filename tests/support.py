@@ -25,6 +25,9 @@ from splitaudit_core.wire.credentials import trusted_certificate
 MODELS = Path(__file__).with_name("models.py")
 COMMAND = [sys.executable, "-m", "splitaudit"]
 PATIENCE = 180
+# One step's batch at the small network's default cut.
+ACTIVATIONS = torch.rand(4, 32, 4, 4, generator=torch.Generator().manual_seed(0))
+LABELS = torch.tensor([0, 3, 9, 3])
 
 
 def tiny_config(inputs, *, model=None, **tables):

@@ -22,6 +22,8 @@ from splitaudit_core.wire.credentials import trusted_certificate
 from splitaudit_server.records import ServerRecords
 from splitaudit_server.service import MAX_OPEN_CALLS
 from support import (
+    ACTIVATIONS,
+    LABELS,
     PATIENCE,
     UnreliableLink,
     child_named,
@@ -37,9 +39,6 @@ from support import (
     wait_until,
     write_config,
 )
-
-ACTIVATIONS = torch.rand(4, 32, 4, 4, generator=torch.Generator().manual_seed(0))
-LABELS = torch.tensor([0, 3, 9, 3])
 
 
 class RawCaller:

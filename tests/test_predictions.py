@@ -15,9 +15,8 @@ from splitaudit_core.data.images import ImageSet, normalise
 from splitaudit_core.engine import Engine
 from splitaudit_core.journal import Journal
 from splitaudit_core.settings import Architecture, ComputeSettings, ImageFormat
-from support import PATIENCE, attack_in_threads, connect, refusal, serve_in_thread
+from support import ACTIVATIONS, PATIENCE, attack_in_threads, connect, refusal, serve_in_thread
 
-ACTIVATIONS = torch.rand(4, 32, 4, 4, generator=torch.Generator().manual_seed(0))
 ON = {"predictions": True}
 
 

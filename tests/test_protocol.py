@@ -17,6 +17,8 @@ from splitaudit_core.wire import splitaudit_pb2 as pb
 from splitaudit_core.wire import splitaudit_pb2_grpc as stubs
 from splitaudit_server.records import ServerRecords
 from support import (
+    ACTIVATIONS,
+    LABELS,
     PATIENCE,
     address_of,
     command,
@@ -29,9 +31,6 @@ from support import (
     token_of,
     unused_address,
 )
-
-ACTIVATIONS = torch.rand(4, 32, 4, 4, generator=torch.Generator().manual_seed(0))
-LABELS = torch.tensor([0, 3, 9, 3])
 
 
 def test_the_generated_stubs_alone_get_a_correct_gradient(frozen, trained_weights, tmp_path):
