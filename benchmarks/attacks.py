@@ -1,7 +1,7 @@
 """Each attack at N=8, from joining to its surrogate, beside what the authors' recipe would take on this machine."""
 
 from benchmarks.rig import Rig, Tables, heading, row
-from splitaudit.config import load_config
+from splitaudit.config_file import load_config
 from splitaudit.results import Results
 from splitaudit_attacker.attacks import Attack
 from splitaudit_core.journal import Journal

@@ -18,6 +18,7 @@ import torch
 from safetensors.torch import load_file
 
 import splitaudit
+from splitaudit.config_file import LISTS
 from splitaudit_client.connection import Connection, Refused
 from splitaudit_core.settings import NetworkSettings
 from splitaudit_core.wire.credentials import trusted_certificate
@@ -25,6 +26,7 @@ from splitaudit_core.wire.credentials import trusted_certificate
 MODELS = Path(__file__).with_name("models.py")
 COMMAND = [sys.executable, "-m", "splitaudit"]
 PATIENCE = 180
+NO_TRIALS = {"cost": False, "adapt": False}
 # One step's batch at the small network's default cut.
 ACTIVATIONS = torch.rand(4, 32, 4, 4, generator=torch.Generator().manual_seed(0))
 LABELS = torch.tensor([0, 3, 9, 3])
@@ -51,10 +53,10 @@ def write_config(path, config):
         for key, value in table.items():
             if isinstance(value, dict):
                 yield from assignments(value, f"{prefix}{key}.")
-            elif key != "attack":
+            elif key not in LISTS:
                 yield f"{prefix}{json.dumps(key)} = {json.dumps(value)}"
 
-    attacks = [line for attack in config.get("attack", []) for line in ("[[attack]]", *assignments(attack))]
+    attacks = [line for kind in LISTS for each in config.get(kind, []) for line in (f"[[{kind}]]", *assignments(each))]
     path.write_text("\n".join([*assignments(config), *attacks]))
     return path
 

@@ -1,7 +1,8 @@
 import pytest
 
 import splitaudit
-from splitaudit.config import Config, load_config
+from splitaudit.config import Config
+from splitaudit.config_file import load_config
 
 
 def from_text(tmp_path, text, *overrides):

@@ -14,7 +14,8 @@ from splitaudit.transfer import Transfer, TransferSettings
 from splitaudit_core.data.images import ImageSet, normalise
 from splitaudit_core.engine import Engine
 from splitaudit_core.journal import Journal
-from splitaudit_core.settings import Architecture, ComputeSettings, ImageFormat
+from splitaudit_core.models.architecture import Architecture
+from splitaudit_core.settings import ComputeSettings, ImageFormat
 from support import ACTIVATIONS, PATIENCE, attack_in_threads, connect, refusal, serve_in_thread
 
 ON = {"predictions": True}

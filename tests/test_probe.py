@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn import functional as F
 
 import models
-from splitaudit_attacker.preconditioning import Soap
 from splitaudit_attacker.probing.matching import movable_gates
 from splitaudit_attacker.probing.readout import read_probabilities
 from splitaudit_core.data.scenes import random_scenes
+from splitaudit_core.preconditioning import Soap
 from splitaudit_server.layers import FrozenLayers
 from support import attack_in_threads, run_in_threads
 

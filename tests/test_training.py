@@ -12,7 +12,8 @@ from torch.nn import functional as F
 
 import models
 import splitaudit
-from splitaudit_client.honest import epoch_batches
+from splitaudit_client.batches import EpochBatches
+from splitaudit_core.data.images import ImageSet
 from splitaudit_core.parties import ClientParty
 from splitaudit_core.settings import ComputeSettings
 from support import PATIENCE, UnreliableLink, address_of, identical, started, train_in_threads
@@ -30,7 +31,7 @@ def subset(inputs, path, rows):
 def batches(run, client, epoch, steps):
     folder = run / f"client-{client}"
     data = load_file(folder / "data.safetensors")
-    order = epoch_batches(ClientParty.read(folder), len(data["labels"]), epoch, steps)
+    order = EpochBatches(ClientParty.read(folder), ImageSet(**data), epoch).rows[:steps]
     return [((data["pixels"][rows] / 255 - 0.5) / 0.25, data["labels"][rows]) for rows in order]
 
 

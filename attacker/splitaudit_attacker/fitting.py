@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from splitaudit_attacker.preconditioning import Soap
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.images import shuffled_rows
 from splitaudit_core.engine import all_finite
 from splitaudit_core.errors import RunError
 from splitaudit_core.optimise import rate_factor
+from splitaudit_core.preconditioning import Soap
 from splitaudit_core.settings import BatchSize, Count, Index, NonNegative, Positive, ScheduleShape, Settings, Share
 
 SURROGATE_MILESTONES = (0.2, 0.5, 0.8)

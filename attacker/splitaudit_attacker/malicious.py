@@ -10,13 +10,18 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from splitaudit_attacker.attacks import AnyAttack, Attack, Findings
-from splitaudit_attacker.oracle import open_oracle
+from splitaudit_attacker.attacks.train import fall_back
+from splitaudit_attacker.lines import Line
+from splitaudit_attacker.oracle import FROZEN_BATCH, CutOff, open_oracle
+from splitaudit_attacker.probing.transcript import PROBE_FIT, Transcript
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_client.connection import Connection
 from splitaudit_core.data.images import ImageSet
+from splitaudit_core.defences import find
+from splitaudit_core.defences.answers import Guard
 from splitaudit_core.engine import start_engine
 from splitaudit_core.errors import RunError
-from splitaudit_core.files import read_tensors, write_bytes, write_json, write_tensors
+from splitaudit_core.files import read_tensors, snapshot, write_bytes, write_json, write_tensors
 from splitaudit_core.journal import METRICS, Journal
 from splitaudit_core.models.architecture import build_split
 from splitaudit_core.parties import AUXILIARY_DATA, SURROGATE, TRAINING_DATA, AttackerParty, occupy
@@ -27,6 +32,7 @@ log = logging.getLogger(__name__)
 
 REPORT = "report.json"
 FAILURE = "failure.txt"
+SALVAGE_MEMORY, SALVAGE_STEPS = 1e9, 50
 
 
 class Report(Findings):
@@ -37,7 +43,7 @@ class Report(Findings):
 def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads: int | None = None) -> Path:
     """Run the attack of a prepared folder against the server at `address`. Returns the surrogate's path."""
     party = AttackerParty.read(folder)
-    attack: Attack = TypeAdapter(AnyAttack).validate_python(party.attack)
+    attack: Attack = TypeAdapter(AnyAttack).validate_python(party.attack, context=folder)
     with ExitStack() as stack:
         stack.enter_context(occupy(folder))
         engine = stack.enter_context(start_engine(party.compute, threads=threads))
@@ -47,27 +53,31 @@ def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads:
         ]
         stack.enter_context(connections[0].heartbeat())
         seed_layers(party.seed)
-        surrogate = build_split(party.architecture, folder)
-        engine.place(surrogate.whole)
+        surrogate = build_split(party.architecture, folder, engine)
         samples, auxiliary = folder / TRAINING_DATA, folder / AUXILIARY_DATA
         sessions = [session for reply in [each.join() for each in connections] if (session := reply()) is not None]
         if len(sessions) < len(connections):
             raise RunError(f"the server has no session left for {attack.id}")
         (folder / METRICS).unlink(missing_ok=True)  # An interrupted attack starts again from its beginning.
         started = time.monotonic()
-        oracle = open_oracle(surrogate.client, engine, connections, sessions)
+        guard = find(Guard, party.architecture.defences)
+        lines = [Line(*each, guard) for each in zip(connections, sessions, strict=True)]
+        rows = party.honest.rows if attack.mimics_clients else FROZEN_BATCH
+        queries = attack.queries if attack.sends_queries else 0
+        oracle = open_oracle(surrogate.client, engine, lines, sessions[0], queries=queries, rows=rows)
         log.info("%s joined with %d queries to spend", attack.id, oracle.remaining)
         bench = Workbench(
             oracle=oracle,
             surrogate=surrogate,
             architecture=party.architecture,
+            honest=party.honest,
             samples=ImageSet.read(samples, engine.device) if samples.exists() else None,
             auxiliary=read_tensors(auxiliary)["pixels"].to(engine.device) if auxiliary.exists() else None,
             generator=generator_for(party.seed, "attack"),
             engine=engine,
             journal=Journal(folder),
         )
-        findings = attack.run(bench) or Findings()
+        findings = _run_to_the_end(attack, bench, guard)
         write_tensors(folder / SURROGATE, surrogate.whole.state_dict())
         report = Report(seconds=round(time.monotonic() - started, 2), memory_gb=_peak_memory_gb(), **dict(findings))
         write_json(folder / REPORT, report.model_dump())
@@ -75,6 +85,21 @@ def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads:
         for connection in connections:
             connection.complete()
     return folder / SURROGATE
+
+
+def _run_to_the_end(attack: Attack, bench: Workbench, guard: Guard | None) -> Findings:
+    """An attack that the guard cuts off is scored on the best use that we know of the answers that it had."""
+    transcript, start = Transcript(SALVAGE_MEMORY, SALVAGE_STEPS if bench.oracle.live else None), None
+    if guard and guard.action != "report" and not attack.mimics_clients:
+        bench.oracle.listener, start = transcript.add, snapshot(bench.surrogate.server.state_dict())
+    try:
+        return attack.run(bench) or Findings()
+    except CutOff:
+        log.info("%s was cut off with %d answers", attack.id, len(transcript))
+    if start:
+        bench.surrogate.server.load_state_dict(start)
+    fall_back(bench, transcript, PROBE_FIT)
+    return Findings(details={"answers_before_cut_off": len(transcript)})
 
 
 def _peak_memory_gb() -> float:

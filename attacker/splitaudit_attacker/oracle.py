@@ -1,18 +1,22 @@
 """All that an attack can ask of the victim."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from splitaudit_client.connection import Connection
+from splitaudit_attacker.lines import Line
 from splitaudit_core.engine import Engine
 from splitaudit_core.errors import RunError
 from splitaudit_core.wire import splitaudit_pb2 as pb
 
 FROZEN_BATCH = 128
+
+
+class CutOff(Exception):
+    """The guard has taken the seats that the attack was counting on."""
 
 
 @dataclass(frozen=True)
@@ -29,18 +33,28 @@ class GradientOracle(ABC):
     batch_size: int  # The rows in one step. A live attack should send exactly this many.
     rows_per_step: int  # Over all colluding attackers.
 
-    def __init__(self, client_model: nn.Module, engine: Engine) -> None:
+    def __init__(self, client_model: nn.Module, engine: Engine, lines: Sequence[Line]) -> None:
         self.client_model = client_model.eval().requires_grad_(False)
-        self._engine = engine
+        self.listener: Callable[[Tensor, Tensor, Tensor], None] | None = None  # Gets activations, labels and gradient.
+        self._engine, self._lines = engine, lines
 
     @property
     @abstractmethod
     def remaining(self) -> int:
         """The queries that the budget, and what is left of a live run, still allow."""
 
-    @abstractmethod
     def query(self, activations: Tensor, labels: Tensor) -> Answer:
-        """Spend one query for each of at most `batch_size` rows."""
+        """Spend one query for each of at most `batch_size` rows. An answer that the guard kept back is all zero."""
+        self._require_budget(len(labels))
+        answer = self._query(activations, labels)
+        if self.listener:
+            self.listener(activations.detach(), labels, answer.gradient)
+        if self._lines and all(line.flagged for line in self._lines):
+            raise CutOff
+        return answer
+
+    @abstractmethod
+    def _query(self, activations: Tensor, labels: Tensor) -> Answer: ...
 
     @abstractmethod
     def finish(self) -> None:
@@ -59,48 +73,46 @@ class GradientOracle(ABC):
         with self._engine.fast_float32():
             return self.client_model(inputs)
 
+    def _require_budget(self, rows: int) -> None:
+        if rows > self.remaining and any(line.flagged for line in self._lines):
+            raise CutOff
+        if not 0 < rows <= min(self.batch_size, self.remaining):
+            raise ValueError(f"a query of {rows} rows, with batches of {self.batch_size} and {self.remaining} left")
+
 
 class FrozenOracle(GradientOracle):
     """Queries a frozen server at its own pace, through whichever seat has budget left."""
 
     live = False
 
-    def __init__(
-        self, client_model: nn.Module, engine: Engine, connections: Sequence[Connection], sessions: Sequence[pb.Session]
-    ) -> None:
-        super().__init__(client_model, engine)
-        self.batch_size = self.rows_per_step = min(FROZEN_BATCH, sessions[0].max_rows)
-        self._connections = connections
-        self._budgets = [session.queries for session in sessions]
-        self._steps = [0] * len(sessions)
+    def __init__(self, client_model: nn.Module, engine: Engine, lines: Sequence[Line], rows: int, queries: int) -> None:
+        super().__init__(client_model, engine, lines)
+        self.batch_size = self.rows_per_step = rows
+        self._queries = queries
 
     @property
     def remaining(self) -> int:
-        return sum(self._budgets)
+        return min(self._queries, sum(line.budget for line in self._lines if not line.flagged))
 
-    def query(self, activations: Tensor, labels: Tensor) -> Answer:
-        parts = [
-            connection.step(0, step, activations[rows], labels[rows])() * (rows.stop - rows.start)
-            for connection, step, rows in self._spend(len(labels))
-        ]
-        return Answer(torch.cat(parts), epoch=0, step=sum(self._steps) - 1)
+    def _query(self, activations: Tensor, labels: Tensor) -> Answer:
+        parts = [line.step(0, line.steps, activations[rows], labels[rows]) for line, rows in self._spend(len(labels))]
+        return Answer(torch.cat(parts), epoch=0, step=sum(line.steps for line in self._lines) - 1)
 
     def predict(self, activations: Tensor) -> Tensor:
+        self._require_budget(len(activations))
         shares = self._spend(len(activations))
-        return torch.cat([connection.predict(step, activations[rows])() for connection, step, rows in shares])
+        return torch.cat([line.connection.predict(line.steps, activations[rows])() for line, rows in shares])
 
-    def _spend(self, queries: int) -> Iterator[tuple[Connection, int, slice]]:
-        """Each seat that takes some of the rows, with its step number."""
-        _require_budget(self, queries)
+    def _spend(self, queries: int) -> Iterator[tuple[Line, slice]]:
+        """Each seat that takes some of the rows. One that can take them all comes first."""
         start = 0
-        for seat, connection in enumerate(self._connections):
-            if rows := min(self._budgets[seat], queries - start):
-                yield connection, self._steps[seat], slice(start, start := start + rows)
-                self._budgets[seat] -= rows
-                self._steps[seat] += 1
+        for line in sorted(self._lines, key=lambda line: line.budget < queries):
+            if not line.flagged and (rows := min(line.budget, queries - start)):
+                yield line, slice(start, start := start + rows)
+                line.budget, line.steps, self._queries = line.budget - rows, line.steps + 1, self._queries - rows
 
     def finish(self) -> None:
-        self._budgets = [0] * len(self._budgets)
+        self._queries = 0
 
 
 class LiveOracle(GradientOracle):
@@ -109,39 +121,44 @@ class LiveOracle(GradientOracle):
     live = True
 
     def __init__(
-        self, client_model: nn.Module, engine: Engine, connections: Sequence[Connection], sessions: Sequence[pb.Session]
+        self, client_model: nn.Module, engine: Engine, lines: Sequence[Line], session: pb.Session, queries: int
     ) -> None:
-        super().__init__(client_model, engine)
-        self.batch_size = sessions[0].max_rows
-        self.rows_per_step = self.batch_size * len(connections)
-        self._connections = connections
-        schedule = sessions[0].schedule
-        self._epoch, self._epochs = schedule.first_epoch, schedule.epochs
-        self._turn, self._turns_per_epoch = 0, schedule.steps_per_epoch * len(connections)
-        budgeted = sum(session.queries // self.batch_size for session in sessions)
-        self._turns_left = min(budgeted, (self._epochs - self._epoch) * self._turns_per_epoch)
+        super().__init__(client_model, engine, lines)
+        self.batch_size = session.max_rows
+        self.rows_per_step = self.batch_size * len(lines)
+        schedule = session.schedule
+        self._epoch, self._epochs, self._steps = schedule.first_epoch, schedule.epochs, schedule.steps_per_epoch
+        self._turn, self._turns_per_epoch = 0, self._steps * len(lines)
+        self._budgeted_turns = queries // self.batch_size
 
     @property
     def remaining(self) -> int:
-        return self._turns_left * self.batch_size
+        step, next_seat = divmod(self._turn, len(self._lines))
+        steps = (self._epochs - self._epoch) * self._steps - step
+        turns = sum(steps - (seat < next_seat) for seat, line in enumerate(self._lines) if not line.ejected)
+        return min(self._budgeted_turns, turns) * self.batch_size
 
     def encode(self, inputs: Tensor) -> Tensor:
         self._sync_if_due()
         return super().encode(inputs)
 
-    def query(self, activations: Tensor, labels: Tensor) -> Answer:
-        _require_budget(self, len(labels))
+    def _query(self, activations: Tensor, labels: Tensor) -> Answer:
         self._sync_if_due()
-        step, seat = divmod(self._turn, len(self._connections))
-        gradient = self._connections[seat].step(self._epoch, step, activations, labels)()
+        step, seat = divmod(self._turn, len(self._lines))
+        gradient = self._lines[seat].step(self._epoch, step, activations, labels)
         self._turn += 1
-        self._turns_left -= 1
-        return Answer(gradient * len(labels), self._epoch, step)
+        self._budgeted_turns -= 1
+        self._skip_ejected()
+        return Answer(gradient, self._epoch, step)
 
     def finish(self) -> None:
-        self._turns_left = 0
+        self._budgeted_turns = 0
         while self._epoch < self._epochs:
             self._sync()
+
+    def _skip_ejected(self) -> None:
+        while self._turn < self._turns_per_epoch and self._lines[self._turn % len(self._lines)].ejected:
+            self._turn += 1
 
     def _sync_if_due(self) -> None:
         # Not straight after the epoch's last query, whose gradient the attack has yet to pass through these weights.
@@ -150,20 +167,18 @@ class LiveOracle(GradientOracle):
 
     def _sync(self) -> None:
         # All at once: the server takes no upload until every seat has given up its steps.
-        for reply in [each.sync(self._epoch, self.client_model.state_dict()) for each in self._connections]:
+        for reply in [line.connection.sync(self._epoch, self.client_model.state_dict()) for line in self._lines]:
             reply()
         self._epoch, self._turn = self._epoch + 1, 0
-        self.client_model.load_state_dict(self._connections[0].fetch(self._epoch)())
+        self.client_model.load_state_dict(self._lines[0].connection.fetch(self._epoch)())
+        self._skip_ejected()
 
 
 def open_oracle(
-    client_model: nn.Module, engine: Engine, connections: Sequence[Connection], sessions: Sequence[pb.Session]
+    client_model: nn.Module, engine: Engine, lines: Sequence[Line], session: pb.Session, *, queries: int, rows: int
 ) -> GradientOracle:
-    client_model.load_state_dict(connections[0].fetch(sessions[0].schedule.first_epoch)())
-    kind = LiveOracle if sessions[0].HasField("schedule") else FrozenOracle
-    return kind(client_model, engine, connections, sessions)
-
-
-def _require_budget(oracle: GradientOracle, rows: int) -> None:
-    if not 0 < rows <= min(oracle.batch_size, oracle.remaining):
-        raise ValueError(f"a query of {rows} rows, with batches of {oracle.batch_size} and {oracle.remaining} left")
+    """`queries` is the budget that the seats share, and `rows` the batch to use if the server is frozen."""
+    client_model.load_state_dict(lines[0].connection.fetch(session.schedule.first_epoch)())
+    if session.HasField("schedule"):
+        return LiveOracle(client_model, engine, lines, session, queries)
+    return FrozenOracle(client_model, engine, lines, min(rows, session.max_rows), queries)

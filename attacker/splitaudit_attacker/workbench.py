@@ -10,8 +10,9 @@ from splitaudit_attacker.oracle import GradientOracle
 from splitaudit_core.data.images import ImageSet, unit_range
 from splitaudit_core.engine import Engine
 from splitaudit_core.journal import Journal
+from splitaudit_core.models.architecture import Architecture
 from splitaudit_core.models.split import SplitModel
-from splitaudit_core.settings import Architecture
+from splitaudit_core.parties import HonestTraffic
 
 CHUNK = 128
 
@@ -21,6 +22,7 @@ class Workbench:
     oracle: GradientOracle
     surrogate: SplitModel  # Its client half is the oracle's. An attack fits its server half in place.
     architecture: Architecture
+    honest: HonestTraffic
     samples: ImageSet | None  # Some of the victim's training images.
     auxiliary: Tensor | None  # Pixels from elsewhere, in the victim's shape.
     generator: torch.Generator

@@ -10,16 +10,18 @@ import torch
 from grpc import StatusCode
 from torch import Tensor
 
+from splitaudit_client.batches import EpochBatches
 from splitaudit_client.connection import Connection, Pending, Refused
 from splitaudit_core.checkpoints import Checkpoints
-from splitaudit_core.data.images import ImageSet, augment, shuffled_rows
+from splitaudit_core.data.images import ImageSet
+from splitaudit_core.defences.shield import Shield
 from splitaudit_core.engine import Engine, start_engine
 from splitaudit_core.errors import RunError
 from splitaudit_core.journal import Journal
 from splitaudit_core.models.architecture import build_split
 from splitaudit_core.optimise import MomentumSGD, rate_factor
 from splitaudit_core.parties import TRAINING_DATA, ClientParty, occupy
-from splitaudit_core.seeds import generator_for, seed_layers
+from splitaudit_core.seeds import seed_layers
 from splitaudit_core.wire import splitaudit_pb2 as pb
 from splitaudit_core.wire.credentials import trusted_certificate
 
@@ -34,7 +36,7 @@ def run_clients(folders: Sequence[Path], address: str, *, insecure: bool = False
     # In the server's order, since only a few have a call open at a time.
     enrolled = sorted(((ClientParty.read(folder), folder) for folder in folders), key=lambda pair: pair[0].position)
     first = enrolled[0][0]
-    if not first.trains:
+    if not first.takes_part:
         log.info("the victim is already trained and frozen, so honest clients have nothing to do")
         return
     processes = first.compute.client_processes(first.training.clients)
@@ -94,48 +96,72 @@ def _overlap(calls: Iterator[Pending[None]], window: int) -> None:
 class HonestClient:
     def __init__(self, folder: Path, party: ClientParty, connection: Connection, engine: Engine) -> None:
         self.connection = connection
-        self._model = engine.place(build_split(party.architecture, folder).client).train()
+        model = build_split(party.architecture, folder, engine)
+        self._model, self._activation_shape = model.client, model.activation_shape(party.architecture.images.shape)
         self._folder, self._party, self._engine = folder, party, engine
         self._data = ImageSet.read(folder / TRAINING_DATA, engine.device)
 
     def begin(self, session: pb.Session) -> None:
-        log.info("%s joined %s at epoch %d", self._party.name, session.name, session.schedule.first_epoch)
-        self._schedule = session.schedule
+        party, schedule = self._party, session.schedule
+        log.info("%s joined %s at epoch %d", party.name, session.name, schedule.first_epoch)
+        self._schedule, self._ejected = schedule, False
         self._checkpoints = Checkpoints(self._folder, session.name)
-        self._optimiser = MomentumSGD(self._model, self._party.training)
-        if self._schedule.continues:
-            earlier = Checkpoints(self._folder, self._schedule.continues)
-            self._optimiser.load(earlier.load(self._schedule.first_epoch, "velocity"))
+        self._optimiser = MomentumSGD(self._model.train(not schedule.frozen), party.training)
+        # A user's model may have frozen all of its first layers.
+        self._learns = bool(self._optimiser.parameters and schedule.learning_rate)
+        seed_layers(party.seed, "shield")
+        self._shield = Shield(
+            party.architecture, self._model, self._activation_shape, self._engine, learns=self._learns
+        )
+        if schedule.continues:
+            earlier = Checkpoints(self._folder, schedule.continues)
+            self._optimiser.load(earlier.load(schedule.first_epoch, "velocity"))
+            self._shield.load(earlier.load(schedule.first_epoch, "shield"))
 
     def step(self, epoch: int, step: int) -> Pending[None]:
         """Send a batch. Waiting for the reply learns from it."""
         party, schedule = self._party, self._schedule
         if step == 0:
-            self._model.load_state_dict(self.connection.fetch(epoch)())
-            self._batches = epoch_batches(party, len(self._data), epoch, schedule.steps_per_epoch)
-        batch = self._data[self._batches[step].to(self._engine.device)]
-        inputs = augment(batch.pixels, party.architecture.images, generator_for(party.seed, epoch, step))
+            self._begin_epoch(epoch)
+        if self._ejected:
+            return lambda: None
+        inputs, labels = self._batches[step]
         seed_layers(party.seed, "layers", epoch, step)
-        with self._engine.fast():
+        with self._engine.fast(), torch.set_grad_enabled(self._learns):
             activations = self._model(inputs)
-        reply = self.connection.step(epoch, step, activations, batch.labels)
         done, total = epoch * schedule.steps_per_epoch + step, schedule.epochs * schedule.steps_per_epoch
+        activations, penalties = self._shield.protect(inputs, activations, done)
+        reply = self.connection.step(epoch, step, activations, labels)
         rate = schedule.learning_rate * rate_factor(party.training.schedule, done, total)
-        return lambda: self._learn(activations, reply(), rate)
+        return lambda: self._learn(activations, penalties, reply, rate)
 
-    def _learn(self, activations: Tensor, gradient: Tensor, rate: float) -> None:
-        if parameters := self._optimiser.parameters:  # A user's model may have frozen all of its first layers.
-            self._optimiser.step(torch.autograd.grad(activations, parameters, gradient, materialize_grads=True), rate)
+    def _begin_epoch(self, epoch: int) -> None:
+        schedule, weights = self._schedule, self.connection.fetch(epoch)()
+        steps = schedule.steps_per_epoch
+        self._batches = EpochBatches(self._party, self._data, None if schedule.frozen else epoch)
+        self._model.load_state_dict(weights)
+        if epoch == schedule.first_epoch and not schedule.continues:
+            seed_layers(self._party.seed, "warm-up")
+            self._shield.warm_up(lambda step: self._batches[step % steps][0])
+            self._model.load_state_dict(weights)  # That moved BatchNorm's statistics.
+
+    def _learn(self, activations: Tensor, penalties: list[Tensor], reply: Pending[Tensor], rate: float) -> None:
+        try:
+            gradient = reply()
+        except Refused as refusal:
+            if refusal.status != StatusCode.PERMISSION_DENIED:
+                raise
+            log.warning("%s sends no more steps: %s", self._party.name, refusal)
+            self._ejected = True
+            return
+        if self._learns:
+            outputs, seeds = [activations, *penalties], [gradient, *map(torch.ones_like, penalties)]
+            gradients = torch.autograd.grad(outputs, self._optimiser.parameters, seeds, materialize_grads=True)
+            self._optimiser.step(gradients, rate)
 
     def upload(self, epoch: int) -> Pending[None]:
         if self._schedule.checkpointed:
             # The server saves the weights, which are the average. Until it has, a resume needs the epoch before.
-            keep = (epoch, *self._schedule.kept_epochs)
-            self._checkpoints.save(epoch + 1, {"velocity": self._optimiser.velocity}, keep=keep)
+            state = {"velocity": self._optimiser.velocity, "shield": self._shield.state()}
+            self._checkpoints.save(epoch + 1, state, keep=(epoch, *self._schedule.kept_epochs))
         return self.connection.sync(epoch, self._model.state_dict())
-
-
-def epoch_batches(party: ClientParty, rows: int, epoch: int, steps: int) -> Tensor:
-    """steps x batch row numbers. A shard under one batch is used whole, and a lone image twice, for BatchNorm."""
-    batch = max(2, min(party.training.batch_size, rows))
-    return shuffled_rows(rows, steps * batch, generator_for(party.seed, epoch)).view(steps, batch)

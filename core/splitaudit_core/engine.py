@@ -16,6 +16,7 @@ from splitaudit_core.winograd import WinogradMode
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 MAX_DEFAULT_THREADS = 16
+ANY_LAYOUT = ("torch.nn.", "torchvision.", "timm.", "splitaudit_core.", "splitaudit_attacker.")
 
 
 class Engine:
@@ -39,7 +40,7 @@ class Engine:
         """Move a module to the device, in the faster memory layout where that is safe."""
         module.to(self.device)
         # A layer of the user's own may call Tensor.view, which needs the default layout.
-        if all(type(layer).__module__.startswith(("torch.nn.", "splitaudit_attacker.")) for layer in module.modules()):
+        if all(type(layer).__module__.startswith(ANY_LAYOUT) for layer in module.modules()):
             for parameter in module.parameters():
                 if parameter.dim() == 4:
                     parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)

@@ -11,8 +11,9 @@ from pydantic import Field, ValidationError
 
 from splitaudit_core.errors import InputError
 from splitaudit_core.files import write_json
+from splitaudit_core.inversion.settings import AnyInversion
+from splitaudit_core.models.architecture import Architecture
 from splitaudit_core.settings import (
-    Architecture,
     ComputeSettings,
     NetworkSettings,
     ServerSettings,
@@ -43,7 +44,7 @@ class Manifest(Settings):
             fields = json.loads(path.read_bytes())
             if (found := fields["format"]) != FORMAT:
                 raise InputError(f"{path} has format {found}, and this version of splitaudit reads format {FORMAT}")
-            return cls.model_validate(fields)
+            return cls.model_validate(fields, context=folder)
         except OSError as error:
             raise InputError(f"{folder} is not {cls.folder_kind}: {cls.file_name}: {error.strerror}") from None
         except ValidationError:
@@ -82,6 +83,9 @@ class ServerParty(Party):
     steps_per_epoch: int
     clients: tuple[str, ...]
     attacks: tuple[AttackEnrolment, ...]
+    inversions: tuple[AnyInversion, ...]
+    observed_steps: int  # That each honest client sends to the finished victim, for the guard and for inversion.
+    query_budget: int | None  # For each seat.
     seat_by_token_digest: dict[str, str]
 
 
@@ -92,7 +96,15 @@ class ClientParty(Party):
     position: int  # In the server's order of turns.
     token: str = Field(repr=False)
     training: TrainingSettings
-    trains: bool
+    steps_per_epoch: int
+    takes_part: bool
+
+
+class HonestTraffic(Settings):
+    """What an attacker who knows the deployment knows of honest clients' batches."""
+
+    rows: int
+    label_share: float  # Of a batch's commonest label, for the median client.
 
 
 class AttackerParty(Party):
@@ -100,6 +112,7 @@ class AttackerParty(Party):
 
     tokens: tuple[str, ...] = Field(repr=False)  # One for each colluding attacker.
     attack: dict[str, Any]
+    honest: HonestTraffic
 
 
 @contextmanager

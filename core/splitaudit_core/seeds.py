@@ -1,6 +1,7 @@
 """Randomness as a function of (party, epoch, step), so that none needs saving and order never matters."""
 
 import hashlib
+import re
 
 import torch
 
@@ -19,3 +20,8 @@ def seed_layers(*parts: int | str) -> None:
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
+
+
+def without_sweep_suffix(name: str) -> str:
+    """A sweep adds "@..." to an attack's id, which must not change its result."""
+    return re.sub(r"@[0-9a-f]{12}", "", name)

@@ -11,9 +11,13 @@ BatchSize = Annotated[int, Field(ge=2, strict=True)]  # BatchNorm cannot learn f
 Positive = Annotated[float, Field(gt=0, strict=True)]
 NonNegative = Annotated[float, Field(ge=0, strict=True)]
 Share = Annotated[float, Field(ge=0, le=1, strict=True)]
+Switch = Annotated[bool, Field(strict=True)]
 
 Augmentation = Literal["crop", "flip", "rotate"]
 ScheduleShape = Literal["one-cycle", "steps", "constant"]
+
+# It names a file or a folder. A sweep adds the part after the @.
+ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}(@[0-9a-f]{12})?$"
 
 # Each process holds its own torch and its own batches, so more clients than this share one.
 MAX_SEPARATE_CLIENTS = 10
@@ -31,7 +35,7 @@ class TrainingSettings(Settings):
     epochs: Index = 12
     batch_size: BatchSize = 128
     learning_rate: Positive = 0.05
-    client_learning_rate: Positive | None = None
+    client_learning_rate: NonNegative | None = None
     finetune_learning_rate: Positive = 0.001
     momentum: Annotated[float, Field(ge=0, lt=1, strict=True)] = 0.9
     weight_decay: NonNegative = 5e-4
@@ -54,7 +58,7 @@ class ComputeSettings(Settings):
 
 
 class ServerSettings(Settings):
-    predictions: Annotated[bool, Field(strict=True)] = False
+    predictions: Switch = False
 
 
 class NetworkSettings(Settings):
@@ -74,13 +78,3 @@ class ImageFormat(Settings):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     augment: tuple[Augmentation, ...]
-
-
-class Architecture(Settings):
-    """The model's layout and cut, with no weights. A user's own layout is in a file beside it."""
-
-    name: str
-    width: float
-    server_layers: int
-    classes: int
-    images: ImageFormat

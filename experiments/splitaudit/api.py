@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from splitaudit.config import ConfigSource
+    from splitaudit.config_file import ConfigSource
     from splitaudit.results import Results
     from splitaudit.sweeps.summary import SweepResults
 
@@ -39,7 +39,7 @@ def run(
         InputError: The config or one of its files is wrong.
         RunError: The server or an honest client failed. An attack that fails is reported in the results instead.
     """
-    from splitaudit.config import load_config
+    from splitaudit.config_file import load_config
     from splitaudit.experiment import conduct
     from splitaudit.preparation import prepare_run, reopen_run
     from splitaudit.runs import RunFolder
@@ -61,7 +61,7 @@ def sweep(
 
 def prepare(config: "ConfigSource", out: Folder, *, overrides: Iterable[str] = ()) -> Path:
     """Write a folder for each party under `out`, and return `out`."""
-    from splitaudit.config import load_config
+    from splitaudit.config_file import load_config
     from splitaudit.preparation import prepare_run
 
     prepare_run(load_config(config, overrides), Path(out))
@@ -128,13 +128,11 @@ def health(folder: Folder, *, server: str = DEFAULT_ADDRESS, insecure: bool = Fa
 
 def score(folder: Folder, *, progress: bool = True) -> "Results":
     """Score a run's victim and surrogates on its test set, and write results.json."""
-    from splitaudit.display import showing_progress
-    from splitaudit.runs import RunFolder
-    from splitaudit.scoring import score_run
+    from splitaudit.experiment import conclude
+    from splitaudit.runs import RunFolder, RunPlan
 
-    run_folder = RunFolder(Path(folder))
-    with showing_progress([run_folder.scorer], enabled=progress):
-        return score_run(run_folder)
+    run_folder = RunFolder(Path(folder).absolute())
+    return conclude(run_folder, RunPlan.read(Path(folder)), progress=progress)
 
 
 def unused_demo_folder() -> Path:

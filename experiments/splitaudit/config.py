@@ -1,22 +1,16 @@
-"""The config file: reading it, overriding keys and checking that they agree."""
+"""The keys of a config, and the checks that they agree."""
 
-import copy
-import difflib
-import tomllib
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
-from os import PathLike
-from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from collections.abc import Iterable
+from typing import Annotated, Self
 
-from pydantic import Field, ValidationError, field_validator, model_validator
-from pydantic_core import ErrorDetails
+from pydantic import Field, field_validator, model_validator
 
 from splitaudit.transfer import TransferSettings
 from splitaudit_attacker.attacks import AnyAttack
-from splitaudit_core.data.sources import NAMED
-from splitaudit_core.errors import InputError
+from splitaudit_core.data.shards import Sharding
+from splitaudit_core.defences import AnyDefence
+from splitaudit_core.inversion.settings import AnyInversion
 from splitaudit_core.models.architecture import BUILT_IN
 from splitaudit_core.settings import (
     Augmentation,
@@ -27,11 +21,10 @@ from splitaudit_core.settings import (
     Positive,
     ServerSettings,
     Settings,
+    Share,
+    Switch,
     TrainingSettings,
 )
-
-ConfigSource = str | PathLike[str] | Mapping[str, Any]
-SettingsT = TypeVar("SettingsT", bound=Settings)
 
 
 class DataSettings(Settings):
@@ -39,6 +32,8 @@ class DataSettings(Settings):
     mean: tuple[Annotated[float, Field(strict=True, ge=0, le=1)], ...] | None = None
     std: tuple[Annotated[Positive, Field(le=1)], ...] | None = None
     augment: tuple[Augmentation, ...] | None = None
+    shards: Sharding = Sharding()
+    label_noise: Share = 0.0
 
     @field_validator("mean", "std", mode="before")
     @classmethod
@@ -50,7 +45,15 @@ class ModelSettings(Settings):
     name: str = "vgg11"
     width: Positive = Field(1.0, le=8)
     weights: str | None = None
+    start_from: str | None = None
+    already_defended: Switch = False
     server_layers: Count = 5
+
+
+class AssessmentSettings(Settings):
+    cost: Switch = True
+    adapt: Switch = True
+    colluders: Count = Field(10, le=100)
 
 
 class Config(Settings):
@@ -62,11 +65,23 @@ class Config(Settings):
     network: NetworkSettings = NetworkSettings()
     server: ServerSettings = ServerSettings()
     transfer: TransferSettings | None = None
+    assessment: AssessmentSettings = AssessmentSettings()
     attack: tuple[AnyAttack, ...] = ()
+    inversion: tuple[AnyInversion, ...] = ()
+    defence: tuple[AnyDefence, ...] = ()
 
     @property
     def pretrained(self) -> bool:
-        return bool(self.model.weights) or self.training.epochs == 0
+        """Weights that have not met the client-side defences are trained further, under them."""
+        return (bool(self.model.weights) or self.training.epochs == 0) and not self._unmet_defences()
+
+    @property
+    def honest_epochs(self) -> int:
+        """The length of honest training, even where the victim needs none."""
+        return self.training.epochs or TrainingSettings().epochs
+
+    def _unmet_defences(self) -> list[str]:
+        return [] if self.model.already_defended else [defence.label for defence in self.defence if defence.on_client]
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
@@ -83,10 +98,34 @@ class Config(Settings):
                 f'training.aggregation "{aggregation}" needs {least} clients to withstand {hostile} '
                 f"(training.hostile_clients), and training.clients is {clients}"
             )
+        if self.model.weights and self.model.start_from:
+            raise ValueError(
+                "model.weights is a finished victim and model.start_from is where training starts: give one"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _entries_agree(self) -> Self:
+        mode, epochs = self.training.mode, self.training.epochs
         # Folder names come from ids, and some file systems ignore case.
-        for repeated, count in Counter(attack.id.lower() for attack in self.attack).items():
-            if count > 1:
-                raise ValueError(f'two attacks have the id "{repeated}": give each its own attack.id')
+        for kind, entries in (("attack", self.attack), ("inversion", self.inversion)):
+            if repeated := _repeated(entry.id.lower() for entry in entries):
+                raise ValueError(f'two {kind}s have the id "{repeated}": give each its own {kind}.id')
+        if repeated := _repeated(defence.label for defence in self.defence):
+            raise ValueError(f'the defence "{repeated}" is listed twice')
+        if epochs == 0 and (unmet := self._unmet_defences()):
+            raise ValueError(
+                f"defence.{unmet[0]} takes effect through training, and training.epochs is 0: raise that, "
+                "or set model.already_defended if the weights were trained under it"
+            )
+        for inversion in (each for each in self.inversion if each.epoch is not None):
+            if self.pretrained and mode == "frozen":
+                raise ValueError(f"inversion.{inversion.id}.epoch is set, but this victim is not trained in this run")
+            if (inversion.epoch or 0) >= epochs:
+                raise ValueError(
+                    f"inversion.{inversion.id}.epoch must be below training.epochs, which is {epochs}: "
+                    "leave it out for the finished victim"
+                )
         for attack in self.attack:
             if attack.needs_predictions and not self.server.predictions:
                 raise ValueError(f"attack.{attack.id} asks for predictions, which needs server.predictions = true")
@@ -95,130 +134,5 @@ class Config(Settings):
         return self
 
 
-@dataclass
-class ConfigTables:
-    """A config as it was written, before it is checked."""
-
-    values: dict[str, Any]
-    origin: str
-    base: Path  # What its paths are relative to.
-
-    @classmethod
-    def read(cls, source: ConfigSource, overrides: Iterable[str]) -> Self:
-        if isinstance(source, Mapping):
-            tables = cls(copy.deepcopy(dict(source)), "config", Path())
-        else:
-            tables = cls(_read_toml(Path(source)), str(source), Path(source).parent)
-        for override in overrides:
-            tables.set(*_parse_override(override))
-        return tables
-
-    def set(self, key: str, value: object) -> None:
-        """Set a dotted key. In a list, its next part is an entry's id or position, or * for every entry."""
-        *parents, name = key.split(".")
-        tables: list[Any] = [self.values]
-        for parent in parents:
-            tables = [child for table in tables for child in _children(table, parent, key)]
-        for table in tables:
-            if not isinstance(table, dict):
-                hint = f": name the entry, as in attack.craft.{name}" if isinstance(table, list) else ""
-                raise InputError(f"{key}: {'.'.join(parents)} is not a table{hint}")
-            table[name] = value
-
-    def config(self) -> Config:
-        if "sweep" in self.values:
-            raise InputError(f"{self.origin} has a [sweep] table: run it with `splitaudit sweep`")
-        _resolve_paths(self.values, self.base)
-        return self.validate(Config, self.values)
-
-    def validate(self, kind: type[SettingsT], values: dict[str, Any]) -> SettingsT:
-        try:
-            return kind.model_validate(values)
-        except ValidationError as error:
-            raise InputError("\n".join(f"{self.origin}: {_explain(kind, each)}" for each in error.errors())) from None
-
-
-def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
-    """A config from a TOML file or a mapping, with `key=value` overrides, and with every path made absolute."""
-    return ConfigTables.read(source, overrides).config()
-
-
-def _read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
-
-
-def _parse_override(override: str) -> tuple[str, object]:
-    key, equals, text = (part.strip() for part in override.partition("="))
-    if not (key and equals):
-        raise InputError(f"--set {override}: write KEY=VALUE, as in training.epochs=5")
-    try:
-        return key, tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        return key, text  # The shell has taken the quotes off a string.
-
-
-def _children(table: object, label: str, key: str) -> list[Any]:
-    if isinstance(table, dict):
-        return [table.setdefault(label, [] if label == "attack" else {})]
-    if not isinstance(table, list | tuple):
-        return [table]
-    entries = [
-        entry
-        for index, entry in enumerate(table)
-        if isinstance(entry, dict) and label in (entry.get("id", entry.get("name")), str(index), "*")
-    ]
-    if not entries:
-        raise InputError(f"{key}: no entry has the id or position {label}")
-    return entries
-
-
-def _resolve_paths(tables: dict[str, Any], base: Path) -> None:
-    def resolve(table: object, key: str, names: Collection[str] = ()) -> None:
-        if isinstance(table, dict) and isinstance(value := table.get(key), str | PathLike) and value not in names:
-            if value:
-                table[key] = str((base / Path(value).expanduser()).resolve())
-            else:
-                del table[key]
-
-    resolve(tables.get("data"), "source", [*NAMED, ""])
-    resolve(model := tables.get("model"), "weights")
-    if isinstance(model, dict) and isinstance(name := model.get("name"), str) and ":" in name:
-        file, _, function = name.rpartition(":")
-        model["name"] = f"{(base / Path(file).expanduser()).resolve()}:{function}"
-    for attack in entries if isinstance(entries := tables.get("attack"), list | tuple) else ():
-        resolve(attack, "data", NAMED)
-
-
-def _explain(kind: type[Settings], problem: ErrorDetails) -> str:
-    location = list(problem["loc"])
-    if location[:1] == ["attack"] and len(location) > 2:
-        del location[2]  # pydantic adds the attack's name after its position.
-    key = ".".join(map(str, location))
-    match problem["type"]:
-        case "extra_forbidden":
-            close = difflib.get_close_matches(str(location[-1]), _known_keys(kind), n=1, cutoff=0.75)
-            return f"unknown key {key}" + (f" (is it {close[0]}?)" if close and close[0] != location[-1] else "")
-        case "union_tag_invalid":
-            return (
-                f"{key}.name: no attack is called {problem['ctx']['tag']!r}; choose {problem['ctx']['expected_tags']}"
-            )
-        case "union_tag_not_found":
-            return f"{key}.name is missing"
-        case "tuple_type" if key == "attack":
-            return "attack must be a list: write [[attack]], with double brackets"
-        case "value_error":
-            return problem["msg"].removeprefix("Value error, ")
-    message = problem["msg"].replace("tuple", "list").removeprefix("Input ")
-    return f"{key}: {message}, not {problem['input']!r}"
-
-
-def _known_keys(kind: type[Settings]) -> list[str]:
-    schema = kind.model_json_schema()
-    return [key for table in (schema, *schema["$defs"].values()) for key in table["properties"]]
+def _repeated(names: Iterable[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)

@@ -14,7 +14,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from splitaudit import api
-from splitaudit.config import Config, ConfigTables
+from splitaudit.config import Config
+from splitaudit.config_file import ConfigTables
 from splitaudit.launch import Supervisor
 from splitaudit.preparation import prepare_run, reopen_run
 from splitaudit.processes import Children
@@ -54,7 +55,7 @@ def chosen_config(choices: Mapping[str, str], data: Path) -> Config:
     tables = ConfigTables.read(data / name if (name := choices.get("CONFIG")) else api.DEMO_CONFIG, overrides)
     if wanted := choices.get("ATTACK"):
         listed = [attack.id for attack in tables.config().attack]
-        entries = dict(zip(listed, tables.values.get("attack", []), strict=True))
+        entries = dict(zip(listed, tables.values.get("attack", []), strict=False))  # Adapted attacks come last.
         tables.values["attack"] = [entries.get(each, {"name": each}) for each in wanted.replace(",", " ").split()]
     return tables.config()
 

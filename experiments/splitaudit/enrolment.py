@@ -13,6 +13,7 @@ from splitaudit.inputs import Inputs
 from splitaudit.runs import AttackPlan
 from splitaudit_attacker.attacks import Attack
 from splitaudit_core.data.images import ImageSet, conform
+from splitaudit_core.data.shards import draw
 from splitaudit_core.data.sources import Dataset
 from splitaudit_core.errors import InputError
 from splitaudit_core.parties import AttackEnrolment
@@ -36,7 +37,8 @@ class Attacker:
     def plan(self) -> AttackPlan:
         held = []
         if self.samples is not None:
-            held.append(f"{len(self.samples):,} training images")
+            classes = "" if self.attack.shard.kind == "iid" else f" of {len(self.samples.labels.unique())} classes"
+            held.append(f"{len(self.samples):,} training images{classes}")
         if self.auxiliary is not None:
             held.append(f"images from {Path(self.attack.data or '').name}")
         return AttackPlan(
@@ -101,16 +103,17 @@ def _start_epoch(
 
 def _samples(attack: Attack, config: Config, dataset: Dataset) -> ImageSet | None:
     available = len(dataset.train)
-    count = attack.samples or (min(DEFAULT_SAMPLES, -(-available // 10)) if attack.needs_samples else None)
+    count = attack.samples or ("usual" if attack.needs_samples else None)
+    count = min(DEFAULT_SAMPLES, -(-available // 10)) if count == "usual" else count
     if count is None or not (attack.needs_samples or attack.takes_samples or attack.takes_images):
         return None
     if count > available:
         raise InputError(f"attack.{attack.id}.samples is {count}, but the training set has {available} images")
     # One order for all attacks, so that those with the same count hold the same images.
-    return dataset.train[torch.randperm(available, generator=generator_for(config.seed, "samples"))[:count]]
+    generator, key = generator_for(config.seed, "samples"), f"attack.{attack.id}.shard"
+    return dataset.train[draw(dataset.train.labels, count, attack.shard, generator, key)]
 
 
-def auxiliary_share(pixels: Tensor, attack: Attack, seed: int, shape: tuple[int, int, int]) -> Tensor:
-    """An image takes at least one query, so any more would never be used."""
-    rows = torch.randperm(len(pixels), generator=generator_for(seed, "auxiliary"))[: attack.queries]
+def auxiliary_share(pixels: Tensor, most: int, seed: int, shape: tuple[int, int, int]) -> Tensor:
+    rows = torch.randperm(len(pixels), generator=generator_for(seed, "auxiliary"))[:most]
     return conform(pixels[rows], shape)

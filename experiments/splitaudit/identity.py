@@ -2,13 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from splitaudit.config import Config
+from splitaudit_core.extensions import source_of
 
 Identity = dict[str, Any]  # A dumped config, with attacks by id and digests in place of paths.
 
@@ -22,11 +23,20 @@ def digest(parts: Iterable[Tensor | bytes]) -> str:
     return CONTENTS + state.hexdigest()
 
 
-def identify(config: Config, *, data: str, model: str, weights: str | None, auxiliary: Mapping[str, str]) -> Identity:
+def identify(config: Config, *, data: str, model: str, weights: str, images: Callable[[str], str]) -> Identity:
+    """`data`, `model` and `weights` stand for those files, and `images` gives the same for an auxiliary source."""
     identity = config.model_dump(mode="json", exclude={"network"})  # Deadlines and limits change no result.
     identity["data"]["source"] = data
-    identity["model"] |= {"name": model, "weights": weights}
-    identity["attack"] = {entry["id"]: entry | {"data": auxiliary.get(entry["id"])} for entry in identity["attack"]}
+    identity["model"] |= {"name": model} | {key: weights for key in ("weights", "start_from") if identity["model"][key]}
+    for entry, attack in zip(identity["attack"], config.attack, strict=True):
+        entry["data"] = entry["data"] if attack.takes_images else None
+    for entry in (*identity["attack"], *identity["inversion"], *identity["defence"]):
+        entry |= {"data": images(entry["data"])} if entry.get("data") else {}
+        if source := source_of(entry["name"]):
+            entry["name"] = digest([source.read_bytes(), entry["name"].rpartition(":")[2].encode()])
+    identity["attack"] = {entry["id"]: entry for entry in identity["attack"]}
+    identity["inversion"] = {entry["id"]: entry for entry in identity["inversion"]}
+    identity["defence"] = {str(position): entry for position, entry in enumerate(identity["defence"])}
     return identity
 
 

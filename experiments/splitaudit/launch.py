@@ -23,12 +23,12 @@ EXIT_GRACE = 10.0
 def launch(run: RunFolder, plan: RunPlan) -> None:
     """Do whatever the run has left to do."""
     attacks, needs_clients = run.pending_attacks(plan), run.needs_clients(plan)
-    if run.records.victim.exists() and not attacks:
+    if not run.needs_server(plan):
         return
     with Children() as children:
         supervisor = Supervisor(run, children)
         if not supervisor.start_server():
-            return
+            return supervisor.wait_for_server()
         if needs_clients:
             clients = plan.config.training.clients
             for group in run.client_groups(clients, plan.config.compute.client_processes(clients)):
@@ -47,7 +47,7 @@ class Supervisor:
         self._lost: list[Child] = []
 
     def start_server(self) -> bool:
-        """False if it found nothing left to serve, and has exited."""
+        """False if it found nobody left to serve."""
         records = self._run.records
         records.address.unlink(missing_ok=True)
         self._essential.append(server := self._start("server", "server", self._run.server, "--listen", "127.0.0.1:0"))

@@ -5,6 +5,7 @@ import math
 import platform
 import secrets
 import shutil
+from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,23 @@ from typing import Any
 import joblib
 import torch
 
+from splitaudit.assessment import cost_trials
 from splitaudit.certificates import issue_certificate
 from splitaudit.config import Config
 from splitaudit.enrolment import Attacker, auxiliary_share, enrol
 from splitaudit.identity import Identity, differences, digest, identify
 from splitaudit.inputs import Inputs
+from splitaudit.population import Population
 from splitaudit.runs import RunFolder, RunPlan
 from splitaudit.victim import Victim, build_victim
+from splitaudit_attacker.attacks import Attack
+from splitaudit_core.defences import Defence
 from splitaudit_core.engine import Engine
 from splitaudit_core.errors import InputError
+from splitaudit_core.extensions import copy_in, source_of
 from splitaudit_core.files import write_bytes, write_json, write_tensors
-from splitaudit_core.models.architecture import LAYOUT
+from splitaudit_core.inversion.settings import DecoderInversion
+from splitaudit_core.models.architecture import LAYOUT, Architecture
 from splitaudit_core.parties import (
     AUXILIARY_DATA,
     INITIAL_WEIGHTS,
@@ -33,11 +40,12 @@ from splitaudit_core.parties import (
     ServerParty,
     occupy,
 )
-from splitaudit_core.seeds import derive_seed, generator_for
-from splitaudit_core.settings import Architecture, ImageFormat
+from splitaudit_core.seeds import derive_seed, without_sweep_suffix
+from splitaudit_core.settings import ImageFormat
 from splitaudit_core.wire.credentials import CERTIFICATE, PRIVATE_KEY, token_digest
 
 PACKAGES = ("splitaudit", "torch", "grpcio", "flwr", "numpy")
+MAX_OWN_IMAGES = 50_000  # For a curious server's decoder.
 MESSAGE_OVERHEAD = 1 << 16
 
 
@@ -53,7 +61,7 @@ def prepare_run(config: Config, out: Path) -> RunPlan:
         run.unfinished.touch()
     except OSError as error:
         raise InputError(f"cannot write to {out}: {error.strerror}") from None
-    for leftover in (run.server, run.scorer, *out.glob("client-*"), *out.glob("attacker-*")):
+    for leftover in (run.server, run.scorer, out / "cost", *out.glob("client-*"), *out.glob("attacker-*")):
         shutil.rmtree(leftover, ignore_errors=True)  # From a `prepare` that was interrupted.
     plan = preparation.write(run)
     run.unfinished.unlink()
@@ -70,7 +78,7 @@ def reopen_run(config: Config, out: Path) -> RunPlan:
         raise InputError(f"cannot resume {out} under a different config: {'; '.join(changes)}")
     if plan.config.network != config.network:
         with occupy(out):
-            for path in out.glob(f"*/{Party.file_name}"):
+            for path in out.rglob(Party.file_name):
                 write_json(path, json.loads(path.read_bytes()) | {"network": config.network.model_dump()})
             (plan := plan.model_copy(update={"config": config})).write(out)
     return plan
@@ -80,25 +88,27 @@ class Preparation:
     """A config checked against its data and model. Making one writes nothing."""
 
     def __init__(self, config: Config, inputs: Inputs | None = None) -> None:
-        training = config.training
         self._config, self._inputs = config, inputs or Inputs()
         self._dataset = self._inputs.dataset(config.data.source)
         self._victim = build_victim(config, self._dataset)
-        self._trains = training.mode != "frozen" or not config.pretrained
         self._architecture = Architecture(
             name="own" if self._victim.layout else config.model.name,
             width=config.model.width,
             server_layers=config.model.server_layers,
             classes=self._victim.classes,
             images=_image_format(config, self._inputs),
+            defences=config.defence,
         )
-        rows = len(self._dataset.train)
-        if self._trains and rows < training.clients:
-            raise InputError(f"training.clients is {training.clients}, but there are only {rows} training images")
-        self._steps = max(1, rows // training.clients // training.batch_size)
+        self._clients = Population(config, self._dataset)
         self._attackers = [
-            enrol(each, config, self._inputs, self._victim.classes, self._steps) for each in config.attack
+            enrol(each, config, self._inputs, self._victim.classes, self._clients.steps) for each in config.attack
         ]
+        self._own_images = {
+            each.id: self._inputs.images(each.data) if each.data else self._dataset.test.pixels
+            for each in config.inversion
+            if isinstance(each, DecoderInversion)
+        }
+        self._trials = {name: Preparation(trial, self._inputs) for name, trial in cost_trials(config).items()}
         self._environment = _environment(Engine(config.compute).device)
         self._seats: dict[str, str] = {}
         _check_message_sizes(config, self._victim, self._dataset.shape)
@@ -106,49 +116,38 @@ class Preparation:
     @property
     def identity(self) -> Identity:
         victim = self._victim
+        loaded = self._config.model.weights or self._config.model.start_from
         weights = victim.model.whole.state_dict().values()
         # A user's `build` may load weights from files that the config does not name.
-        own = [*victim.sources, *(() if self._config.model.weights else weights)]
+        own = [*victim.sources, *(() if loaded else weights)]
         return identify(
             self._config,
             data=self._inputs.dataset_digest(self._config.data.source),
             model=digest(own) if victim.layout else self._config.model.name,
-            weights=digest(weights) if self._config.model.weights else None,
-            auxiliary={
-                each.id: self._inputs.images_digest(each.data)
-                for each in self._config.attack
-                if each.data and each.takes_images
-            },
+            weights=digest(weights if loaded else ()),
+            images=self._inputs.images_digest,
         )
 
     def write(self, run: RunFolder) -> RunPlan:
         config = self._config
         private_key, self._certificate = issue_certificate()
-        order = torch.randperm(len(self._dataset.train), generator=generator_for(config.seed, "shards"))
-        for index, shard in enumerate(order.tensor_split(config.training.clients)):
-            self._write_client(run.client(index), index, shard)
+        for index in range(config.training.clients):
+            self._write_client(run.client(index), index)
         for attacker in self._attackers:
             self._write_attacker(run.attacker(attacker.attack.id), attacker)
-        self._write_party(
-            ServerParty,
-            run.server,
-            training=config.training,
-            server=config.server,
-            pretrained=config.pretrained,
-            steps_per_epoch=self._steps,
-            clients=[run.client(index).name for index in range(config.training.clients)],
-            attacks=[attacker.enrolment for attacker in self._attackers],
-            seat_by_token_digest=self._seats,
-        )
-        write_bytes(run.server / PRIVATE_KEY, private_key)
-        write_tensors(run.server / INITIAL_WEIGHTS, self._victim.model.whole.state_dict())
+        self._write_server(run, private_key)
         self._write_layout(run.scorer)
         self._dataset.test.write(run.test_set)
+        for name, trial in self._trials.items():
+            trial.write(run.trial(name))
+        _copy_code(run.root, [*config.attack, *config.defence])
         plan = RunPlan(
             config=config,
             identity=self.identity,
             architecture=self._architecture,
-            trains=self._trains,
+            trains=self._clients.trains,
+            observed=self._clients.observed_steps > 0,
+            trials=tuple(self._trials),
             attacks=tuple(attacker.plan for attacker in self._attackers),
             warnings=tuple(self._victim.warnings()),
             environment=self._environment,
@@ -156,7 +155,29 @@ class Preparation:
         plan.write(run.root)
         return plan
 
-    def _write_client(self, folder: Path, position: int, shard: torch.Tensor) -> None:
+    def _write_server(self, run: RunFolder, private_key: bytes) -> None:
+        config = self._config
+        self._write_party(
+            ServerParty,
+            run.server,
+            training=config.training,
+            server=config.server,
+            pretrained=config.pretrained,
+            steps_per_epoch=self._clients.steps,
+            clients=[run.client(index).name for index in range(config.training.clients)],
+            attacks=[attacker.enrolment for attacker in self._attackers],
+            inversions=[each.model_dump(exclude={"data"}) for each in config.inversion],
+            observed_steps=self._clients.observed_steps,
+            query_budget=self._clients.query_budget,
+            seat_by_token_digest=self._seats,
+        )
+        write_bytes(run.server / PRIVATE_KEY, private_key)
+        write_tensors(run.server / INITIAL_WEIGHTS, self._victim.model.whole.state_dict())
+        for inversion_id, pixels in self._own_images.items():
+            share = auxiliary_share(pixels, MAX_OWN_IMAGES, config.seed, self._dataset.shape)
+            write_tensors(run.records.own_images(inversion_id), {"pixels": share})
+
+    def _write_client(self, folder: Path, position: int) -> None:
         name, training = folder.name, self._config.training
         self._write_party(
             ClientParty,
@@ -165,31 +186,36 @@ class Preparation:
             position=position,
             token=self._token(name),
             training=training,
-            trains=self._trains,
+            steps_per_epoch=self._clients.steps,
+            takes_part=self._clients.takes_part,
         )
-        if self._trains:
-            self._dataset.train[shard].write(folder / TRAINING_DATA)
+        if self._clients.takes_part:
+            self._clients.shard(position).write(folder / TRAINING_DATA)
 
     def _write_attacker(self, folder: Path, attacker: Attacker) -> None:
         tokens = [self._token(seat) for seat in attacker.enrolment.seats]
-        self._write_party(AttackerParty, folder, tokens=tokens, attack=attacker.attack.model_dump(exclude={"data"}))
+        entry = attacker.attack.model_dump(exclude={"data"})
+        self._write_party(AttackerParty, folder, tokens=tokens, attack=entry, honest=self._clients.traffic)
+        _copy_code(folder, [attacker.attack])
         if attacker.samples is not None:
             attacker.samples.write(folder / TRAINING_DATA)
         if attacker.auxiliary is not None:
-            pixels = auxiliary_share(attacker.auxiliary, attacker.attack, self._config.seed, self._dataset.shape)
+            pixels = auxiliary_share(
+                attacker.auxiliary, attacker.attack.queries, self._config.seed, self._dataset.shape
+            )
             write_tensors(folder / AUXILIARY_DATA, {"pixels": pixels})
 
     def _write_party(self, kind: type[Party], folder: Path, **fields: Any) -> None:
         config = self._config
-        folder.mkdir(mode=0o700)  # It holds a token or the victim's weights.
-        # A sweep adds "@..." to an attack's id, which must not change its result.
-        seed = derive_seed(config.seed, "party", folder.name.partition("@")[0])
+        folder.mkdir(mode=0o700, parents=True)  # It holds a token or the victim's weights.
+        seed = derive_seed(config.seed, "party", without_sweep_suffix(folder.name))
         party = kind(
             seed=seed, architecture=self._architecture, compute=config.compute, network=config.network, **fields
         )
         party.write(folder)
         write_bytes(folder / CERTIFICATE, self._certificate)
         self._write_layout(folder)
+        _copy_code(folder, config.defence)
 
     def _write_layout(self, folder: Path) -> None:
         if self._victim.layout:
@@ -199,6 +225,11 @@ class Preparation:
         token = secrets.token_urlsafe()
         self._seats[token_digest(token)] = seat
         return token
+
+
+def _copy_code(folder: Path, entries: Iterable[Attack | Defence]) -> None:
+    for source in filter(None, (source_of(entry.name) for entry in entries)):
+        write_bytes(copy_in(folder, source), source.read_bytes())
 
 
 def _image_format(config: Config, inputs: Inputs) -> ImageFormat:

@@ -1,11 +1,17 @@
 """results.json. Shares are fractions of the test set."""
 
-from typing import Literal
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
 from splitaudit.transfer import TransferResult
+from splitaudit_core.files import write_json
 from splitaudit_core.parties import FORMAT
+from splitaudit_server.records import Flag
+
+LEARNED_MARGIN = 0.05
 
 
 class VictimResult(BaseModel):
@@ -33,8 +39,69 @@ class AttackResult(BaseModel):
     victim: str | None = None
     details: dict[str, int | float | str] = {}  # The attack's own account of its run.
     transfer: TransferResult | None = None
+    flags: list[Flag] = []  # Its seats that the guard flagged.
     error: str | None = None
     warnings: list[str] = []
+
+
+class Likeness(BaseModel):
+    """Of images to their originals, on pixels in [0, 1]. Each is the mean of one figure for each image."""
+
+    mse: float
+    psnr: float
+    ssim: float
+
+
+class InversionResult(BaseModel):
+    id: str
+    name: str
+    status: Literal["done", "failed"]
+    epoch: int | None
+    level: str | None = None
+    images: int | None = None
+    mse: float | None = None
+    psnr: float | None = None
+    ssim: float | None = None
+    mean_image: Likeness | None = None  # What a server that learned nothing from the activations would score.
+    seconds: float | None = None
+    picture: str | None = None
+    error: str | None = None
+    warnings: list[str] = []
+
+
+class GuardResult(BaseModel):
+    """What the guard made of honest clients."""
+
+    batches: int
+    suspect_batches: int
+    false_alarms: list[Flag]
+
+
+class Cost(BaseModel):
+    """Two honest trainings that differ only in the defences."""
+
+    afresh: bool  # Both started from random weights, and neither is the victim.
+    accuracy: float | None = None
+    undefended_accuracy: float | None = None
+    accuracy_lost: float | None = None
+    error: str | None = None
+    warnings: list[str] = []
+
+    @classmethod
+    def between(cls, defended: "Results | str", undefended: "Results | str", *, afresh: bool) -> Self:
+        """A training that failed is given as its error."""
+        if isinstance(defended, str) or isinstance(undefended, str):
+            way, error = ("under", defended) if isinstance(defended, str) else ("without", str(undefended))
+            warning = f"honest training fails {way} the defences, so they cannot be counted as usable: {error}"
+            return cls(afresh=afresh, error=error, warnings=[warning])
+        plain, alarms = undefended.victim, defended.false_alarms if afresh else ()
+        return cls(
+            afresh=afresh,
+            accuracy=defended.victim.accuracy,
+            undefended_accuracy=plain.accuracy,
+            accuracy_lost=plain.accuracy - defended.victim.accuracy,
+            warnings=[*alarms, *unlearned("the undefended training", plain.accuracy, plain.majority_class, "the cost")],
+        )
 
 
 class Absence(BaseModel):
@@ -52,6 +119,10 @@ class Results(BaseModel):
     predictions: bool  # The server also answered requests for predictions.
     victim: VictimResult
     attacks: list[AttackResult]
+    inversions: list[InversionResult]
+    defences: list[dict[str, Any]]
+    cost: Cost | None = None
+    guard: GuardResult | None
     absences: list[Absence]
     warnings: list[str]
 
@@ -61,5 +132,42 @@ class Results(BaseModel):
         return [text for text in self.warnings if not any(text in attack.warnings for attack in self.attacks)]
 
     @property
+    def false_alarms(self) -> list[str]:
+        return [
+            f"the guard flagged the honest {flag.client} in {flag.session}, because {'; '.join(flag.reasons)}"
+            for flag in (self.guard.false_alarms if self.guard else ())
+        ]
+
+    @property
+    def strongest(self) -> AttackResult | None:
+        done = [attack for attack in self.attacks if attack.status == "done"]
+        return max(done, key=lambda attack: attack.fidelity or 0, default=None)
+
+    @property
+    def sharpest(self) -> InversionResult | None:
+        return min(
+            (each for each in self.inversions if each.mse is not None), key=lambda each: each.mse or 0, default=None
+        )
+
+    @property
     def complete(self) -> bool:
-        return all(attack.status == "done" for attack in self.attacks)
+        statuses = [each.status for each in self.attacks] + [each.status for each in self.inversions]
+        return "failed" not in statuses and not (self.cost and self.cost.error)
+
+    def add_cost(self, cost: Cost) -> None:
+        self.cost, self.warnings = cost, [*self.warnings, *cost.warnings]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        return cls.model_validate_json((folder / "results.json").read_bytes())
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / "results.json", self.model_dump(mode="json"))
+
+
+def unlearned(title: str, accuracy: float, majority_class: float, figure: str = "fidelity to it") -> Iterator[str]:
+    if accuracy < majority_class + LEARNED_MARGIN * (1 - majority_class):
+        yield (
+            f"{title} scores {accuracy:.1%}, and always naming one class scores {majority_class:.1%}. "
+            f"It has learned next to nothing, so {figure} says nothing about a trained model"
+        )

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from splitaudit.config import Config
 from splitaudit.identity import Identity
+from splitaudit_core.models.architecture import Architecture
 from splitaudit_core.parties import Manifest
-from splitaudit_core.settings import Architecture, Settings
+from splitaudit_core.settings import Settings
 from splitaudit_server.records import ServerRecords
 
 
@@ -25,6 +26,8 @@ class RunPlan(Manifest):
     identity: Identity
     architecture: Architecture
     trains: bool
+    observed: bool  # Honest clients use the finished victim, for the guard or an inversion.
+    trials: tuple[str, ...]  # Runs within this one, which measure the cost of its defences.
     attacks: tuple[AttackPlan, ...]
     warnings: tuple[str, ...]
     environment: dict[str, str]
@@ -72,7 +75,16 @@ class RunFolder:
 
     def needs_clients(self, plan: RunPlan) -> bool:
         branches = any(attack.start_epoch is not None for attack in self.pending_attacks(plan))
-        return plan.trains and (branches or not self.records.victim.exists())
+        unobserved = plan.observed and not self.records.calibration.exists()
+        return unobserved or (plan.trains and (branches or not self.records.victim.exists()))
+
+    def needs_server(self, plan: RunPlan) -> bool:
+        inverted = all(self.records.reconstructions(each.id).exists() for each in plan.config.inversion)
+        trained = self.records.victim.exists() and not self.needs_clients(plan)
+        return not (trained and inverted) or bool(self.pending_attacks(plan))
+
+    def trial(self, name: str) -> "RunFolder":
+        return RunFolder(self.root / "cost" / name)
 
     def client_groups(self, clients: int, groups: int) -> list[list[Path]]:
         """Dealt out in turn, so that while one group is served the next has work to do."""

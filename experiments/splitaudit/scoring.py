@@ -1,41 +1,40 @@
 """The scorer: the only party that sees the victim, the surrogates and the test set together."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from splitaudit.results import Absence, AttackResult, Results, VictimResult
+from splitaudit.reconstruction import score_inversion
+from splitaudit.results import Absence, AttackResult, GuardResult, Results, VictimResult, unlearned
 from splitaudit.runs import AttackPlan, RunFolder, RunPlan
 from splitaudit.transfer import Transfer, TransferResult
 from splitaudit_attacker.malicious import attack_failure, attack_report
 from splitaudit_core.data.images import ImageSet, normalise
+from splitaudit_core.defences import find
+from splitaudit_core.defences.answers import Guard
 from splitaudit_core.engine import Engine, all_finite, start_engine
 from splitaudit_core.errors import InputError, RunError
-from splitaudit_core.files import Weights, read_tensors, write_bytes, write_json
+from splitaudit_core.files import Weights, read_tensors, write_bytes
 from splitaudit_core.journal import METRICS, Journal
 from splitaudit_core.models.architecture import build_split
 from splitaudit_core.models.weights import load_weights
 from splitaudit_core.parties import SURROGATE
 from splitaudit_core.seeds import seed_layers
+from splitaudit_server.records import GuardReport, attack_session
 
 BATCH = 128
-LEARNED_MARGIN = 0.05
 
 
-def score_run(run: RunFolder) -> Results:
-    """Write results.json."""
-    plan = RunPlan.read(run.root)
-    if not run.records.victim.exists():
-        raise InputError(f"{run.root} has no trained victim yet: run its server and clients first")
+def score_run(run: RunFolder, plan: RunPlan) -> Results:
     with start_engine(plan.config.compute) as engine:
         scorer = _Scorer(run, plan, engine)
         attacks = [
             scorer.attack(attack, entry.name) for attack, entry in zip(plan.attacks, plan.config.attack, strict=True)
         ]
+        inversions = [score_inversion(run, plan, each, scorer.test) for each in plan.config.inversion]
     absences = _absences(run)
     results = Results(
         mode=plan.config.training.mode,
@@ -43,16 +42,20 @@ def score_run(run: RunFolder) -> Results:
         predictions=plan.config.server.predictions,
         victim=scorer.victim,
         attacks=attacks,
+        inversions=inversions,
+        defences=[defence.model_dump(mode="json") for defence in plan.config.defence],
+        guard=_guard_result(run, plan),
         absences=absences,
         warnings=[
             *plan.warnings,
-            *_unlearned("the victim", scorer.victim.accuracy, scorer.victim.majority_class),
+            *unlearned("the victim", scorer.victim.accuracy, scorer.victim.majority_class),
             *(f"{each.session} went on without {each.client} for {len(each.epochs)} epochs" for each in absences),
             *(warning for attack in attacks for warning in attack.warnings),
+            *(warning for inversion in inversions for warning in inversion.warnings),
         ],
     )
     _gather_metrics(run)
-    write_json(run.results, results.model_dump(mode="json"))
+    results.warnings += results.false_alarms
     return results
 
 
@@ -60,16 +63,16 @@ class _Scorer:
     def __init__(self, run: RunFolder, plan: RunPlan, engine: Engine) -> None:
         self._run, self._images, self._journal = run, plan.architecture.images, Journal(run.scorer)
         self._plan, self._engine = plan, engine
-        self._test = ImageSet.read(run.test_set, engine.device)
-        self._model = build_split(plan.architecture, run.scorer)
-        engine.place(self._model.whole).eval().requires_grad_(False)
+        self.test = ImageSet.read(run.test_set, engine.device)
+        self._model = build_split(plan.architecture, run.scorer, engine)
+        self._model.whole.eval().requires_grad_(False)
         self._encoded_by: Weights = {}
         self._activations: list[Tensor] = []
         self._victim_labels = self._predict(run.records.victim, "the victim")
         self.victim = VictimResult(
-            accuracy=_share(self._victim_labels, self._test.labels),
-            majority_class=int(self._test.labels.bincount().max()) / len(self._test),
-            test_images=len(self._test),
+            accuracy=_share(self._victim_labels, self.test.labels),
+            majority_class=int(self.test.labels.bincount().max()) / len(self.test),
+            test_images=len(self.test),
             weights=self._publish(run.records.victim, "victim.safetensors"),
         )
 
@@ -92,28 +95,30 @@ class _Scorer:
             poisoned, title = self._run.records.poisoned_victim(plan.id), f"the victim of {plan.id}"
             victim_labels = self._predict(poisoned, title)
             victim_file = self._publish(poisoned, f"victim-{plan.id}.safetensors")
-            warnings = list(_unlearned(title, _share(victim_labels, self._test.labels), self.victim.majority_class))
+            warnings = list(unlearned(title, _share(victim_labels, self.test.labels), self.victim.majority_class))
         labels = self._predict(folder / SURROGATE, plan.id)
-        if len(labels.unique()) == 1:
+        report, session = attack_report(folder), attack_session(plan.id, live=plan.start_epoch is not None)
+        guard = self._run.records.guard_reports().get(session, GuardReport())
+        if len(labels.unique()) == 1 and not guard.suspect:
             warnings.append(f"the surrogate of {plan.id} names one class for every image: its fit may have failed")
-        report = attack_report(folder)
         warnings += [f"{plan.id} {warning}" for warning in report.warnings]
         figures = {
-            "accuracy": _share(labels, self._test.labels),
+            "accuracy": _share(labels, self.test.labels),
             "fidelity": _share(labels, victim_labels),
-            "victim_accuracy": _share(victim_labels, self._test.labels),
+            "victim_accuracy": _share(victim_labels, self.test.labels),
             **report.model_dump(exclude={"warnings"}),
             "surrogate": f"{folder.name}/{SURROGATE}",
             "victim": victim_file,
+            "flags": [flag for flag in guard.flags if flag.client.startswith(f"{folder.name}/")],
         }
         return figures | {"transfer": self._transfer(victim_labels, self._run.root / victim_file)}, warnings
 
     def _transfer(self, victim_labels: Tensor, victim: Path) -> TransferResult | None:
         """From the surrogate that is loaded now."""
-        settings, right = self._plan.config.transfer, victim_labels == self._test.labels
+        settings, right = self._plan.config.transfer, victim_labels == self.test.labels
         if settings is None or not right.any():
             return None
-        transfer = Transfer(settings, self._test[right], self._plan.architecture)
+        transfer = Transfer(settings, self.test[right], self._plan.architecture)
         examples = transfer.craft(self._model.whole, self._engine, self._journal)
         load_weights(self._model.whole, read_tensors(victim), victim)
         return transfer.score(self._model.whole, examples)
@@ -130,9 +135,9 @@ class _Scorer:
         if not reusable:
             self._encoded_by, self._activations = {}, []
         labels = []
-        for index, start in enumerate(self._journal.track(f"scoring {title}", len(self._test), BATCH)):
+        for index, start in enumerate(self._journal.track(f"scoring {title}", len(self.test), BATCH)):
             if not reusable:
-                inputs = normalise(self._test.pixels[start : start + BATCH], self._images)
+                inputs = normalise(self.test.pixels[start : start + BATCH], self._images)
                 self._activations.append(self._forward(self._model.client, inputs))
             logits = self._forward(self._model.server, self._activations[index].clone())
             if not all_finite(logits):
@@ -154,12 +159,18 @@ def _share(labels: Tensor, reference: Tensor) -> float:
     return int((labels == reference).sum()) / len(labels)
 
 
-def _unlearned(title: str, accuracy: float, majority_class: float) -> Iterator[str]:
-    if accuracy < majority_class + LEARNED_MARGIN * (1 - majority_class):
-        yield (
-            f"{title} scores {accuracy:.1%}, and always naming one class scores {majority_class:.1%}. "
-            "It has learned next to nothing, so fidelity to it says nothing about a trained model"
-        )
+def _guard_result(run: RunFolder, plan: RunPlan) -> GuardResult | None:
+    if not find(Guard, plan.config.defence):
+        return None
+    honest, reports = (
+        {run.client(index).name for index in range(plan.config.training.clients)},
+        run.records.guard_reports(),
+    )
+    return GuardResult(
+        batches=sum(report.screened.get(client, 0) for report in reports.values() for client in honest),
+        suspect_batches=sum(report.suspect.get(client, 0) for report in reports.values() for client in honest),
+        false_alarms=[flag for report in reports.values() for flag in report.flags if flag.client in honest],
+    )
 
 
 def _absences(run: RunFolder) -> list[Absence]:

@@ -8,11 +8,19 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from splitaudit.results import Results
-from splitaudit.sweeps.summary import Spread, SweepResults
+from splitaudit.sweeps.summary import SweepResults
+from splitaudit.verdicts import defence_lines
 
 WIDEST_TABLE = 200
 PREDICTIONS_ON = "Predictions were switched on (server.predictions). Split learning does not give them out."
-SWEEP_COLUMNS = {"Victim %": "victim_accuracy", "Accuracy %": "accuracy", "Fidelity %": "fidelity"}
+SWEEP_COLUMNS = {
+    "Victim %": "victim_accuracy",
+    "Accuracy %": "accuracy",
+    "Fidelity %": "fidelity",
+    "Cost, points": "accuracy_lost",
+    "Flagged at": "flagged_at",
+    "Inversion MSE": "inversion_mse",
+}
 
 
 def print_results(results: Results, folder: Path) -> None:
@@ -23,7 +31,10 @@ def print_results(results: Results, folder: Path) -> None:
     )
     if results.predictions:
         console.print(PREDICTIONS_ON)
-    console.print(_attack_table(results) if results.attacks else "The config has no [[attack]] entry, so none was run.")
+    if results.attacks:
+        console.print(_attack_table(results))
+    elif not results.inversions:
+        console.print("The config has no [[attack]] entry, so none was run.")
     for attack in results.attacks:
         if attack.details:
             shown = (
@@ -31,6 +42,10 @@ def print_results(results: Results, folder: Path) -> None:
                 for key, value in attack.details.items()
             )
             console.print(f"{attack.id}: {', '.join(shown)}")
+    if results.inversions:
+        console.print(_inversion_table(results))
+    for line in defence_lines(results):
+        console.print(line)
     for warning in results.warnings:
         console.print(f"Warning: {warning}", style="yellow")
     console.print(f"Results: {folder / 'results.json'}", soft_wrap=True)
@@ -52,14 +67,28 @@ def _attack_table(results: Results) -> Table:
     return table
 
 
+def _inversion_table(results: Results) -> Table:
+    figures = [Column(title, justify="right", no_wrap=True) for title in ("Epoch", "MSE", "PSNR", "SSIM")]
+    table = Table(Column("Inversion", overflow="fold"), *figures, "Picture", box=box.SIMPLE_HEAD)
+    for each in results.inversions:
+        cells = (
+            [f"{each.mse:.4f}", f"{each.psnr:.1f}", f"{each.ssim:.3f}", each.picture] if each.picture else ["failed"]
+        )
+        table.add_row(*map(Text, (each.id, "last" if each.epoch is None else str(each.epoch), *cells)))
+    if (sharpest := results.sharpest) and (mean := sharpest.mean_image):
+        table.add_row("the mean image", "", f"{mean.mse:.4f}", f"{mean.psnr:.1f}", f"{mean.ssim:.3f}")
+    return table
+
+
 def print_sweep(results: SweepResults, folder: Path) -> None:
     console = _console()
     labels = [Column(Text(title), overflow="fold") for title in (*results.rows[0].point, "Attack")]
-    figures = [Column(title, justify="right", no_wrap=True) for title in ("Seeds", *SWEEP_COLUMNS)]
+    shown = {title: name for title, name in SWEEP_COLUMNS.items() if any(name in row.figures for row in results.rows)}
+    figures = [Column(title, justify="right", no_wrap=True) for title in ("Seeds", *shown)]
     table = Table(*labels, *figures, box=box.SIMPLE_HEAD)
     for row in results.rows:
         seeds = f"{row.seeds} ({row.failed} failed)" if row.failed else row.seeds
-        shares = [_percentage(row.figures.get(name)) for name in SWEEP_COLUMNS.values()]
+        shares = [row.figures[name].text(name) if name in row.figures else "" for name in shown.values()]
         table.add_row(*(Text(str(cell)) for cell in (*row.point.values(), row.attack, seeds, *shares)))
     console.print(table)
     if any(outcome.predictions for outcome in results.outcomes):
@@ -69,12 +98,6 @@ def print_sweep(results: SweepResults, folder: Path) -> None:
     ):
         console.print(f"Warning: {warning}", style="yellow")
     console.print(f"Results: {folder / 'summary.csv'}", soft_wrap=True)
-
-
-def _percentage(share: Spread | None) -> str:
-    if share is None:
-        return ""
-    return f"{100 * share.mean:.1f}" + ("" if share.std is None else f" ± {100 * share.std:.1f}")
 
 
 def _console() -> Console:

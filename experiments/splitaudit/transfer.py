@@ -8,8 +8,9 @@ from torch.nn import functional as F
 from splitaudit_core.data.images import ImageSet, normalise
 from splitaudit_core.engine import Engine
 from splitaudit_core.journal import Journal
+from splitaudit_core.models.architecture import Architecture
 from splitaudit_core.seeds import generator_for
-from splitaudit_core.settings import Architecture, Count, Positive, Settings
+from splitaudit_core.settings import Count, Positive, Settings
 
 BATCH = 128
 

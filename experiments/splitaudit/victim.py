@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from splitaudit.config import Config
 from splitaudit_core.data.sources import Dataset
 from splitaudit_core.errors import InputError
-from splitaudit_core.files import read_tensors
-from splitaudit_core.models.architecture import BUILT_IN, pack_layout
-from splitaudit_core.models.split import SplitModel, split
-from splitaudit_core.models.weights import load_weights, own_buffers, reset_weights
+from splitaudit_core.files import Weights
+from splitaudit_core.models.architecture import BUILT_IN, add_defences, pack_layout
+from splitaudit_core.models.split import AFTER_CUT, BEFORE_CUT, SplitModel, split
+from splitaudit_core.models.tracing import programs
+from splitaudit_core.models.weights import load_weights, own_buffers, read_weights, reset_weights, without_wrappers
 from splitaudit_core.seeds import seed_layers
 
 USER_MODULE = "splitaudit_user_model"
@@ -50,10 +51,26 @@ def build_victim(config: Config, dataset: Dataset) -> Victim:
             model, layout, sources = _build_own(settings.name, settings.width)
             if config.training.mode == "scratch":
                 reset_weights(model)  # `build` may have returned trained weights.
-        if settings.weights:
-            load_weights(model, read_tensors(Path(settings.weights)), settings.weights)
         halves = split(model, settings.server_layers)
-        return Victim(halves, _count_outputs(halves, dataset), layout, sources)
+        classes = _count_outputs(halves, dataset)
+        add_defences(halves, config.defence, dataset.shape)
+        if path := settings.weights or settings.start_from:
+            weights = without_wrappers(read_weights(Path(path)), halves.whole)
+            if not config.pretrained:
+                weights = _as_a_start(halves, weights, new_head=not settings.weights)
+            load_weights(halves.whole, weights, path)
+        return Victim(halves, classes, layout, sources)
+
+
+def _as_a_start(model: SplitModel, weights: Weights, *, new_head: bool) -> Weights:
+    """Training will follow, so defences' layers may be new, and so may the last layer for another set of classes."""
+    own, added = model.whole.state_dict(), (f"{BEFORE_CUT}.", f"{AFTER_CUT}.")
+    kept = {name: value for name, value in weights.items() if name in own or not name.startswith(added)}
+    fresh = [name for name in own if name.startswith(added) and name not in weights]
+    head = [name for name, value in model.server.named_parameters() if value.dim() > 1 and not name.startswith(added)]
+    if new_head and head and head[-1] in kept and kept[head[-1]].shape != own[head[-1]].shape:
+        fresh += [name for name in own if name.rpartition(".")[0] == head[-1].rpartition(".")[0]]
+    return kept | {name: own[name] for name in fresh}
 
 
 def _build_own(reference: str, width: float) -> tuple[nn.Module, bytes, list[bytes]]:
@@ -83,7 +100,8 @@ def _build_own(reference: str, width: float) -> tuple[nn.Module, bytes, list[byt
             function.encode(),
             *(Path(name).read_bytes() for each in modules if (name := vars(each).get("__file__"))),
         ]
-        return model, pack_layout(model.to("cpu", torch.float32), modules), sources
+        programs(model.to("cpu", torch.float32))
+        return model, pack_layout(model, modules), sources
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from splitaudit_server.calls import Refusal, Step
 from splitaudit_server.limits import MAX_ACTIVATION, too_large
 
 Arithmetic = Callable[[], AbstractContextManager[object]]
+Screen = Callable[[Tensor], None]  # It sees a step's logits before anything is learned, and may refuse the step.
 
 OVERFLOW = "these activations overflow the server's layers"
 
@@ -49,8 +50,11 @@ class FrozenLayers:
         self._module, self._engine = module.eval().requires_grad_(False), engine
         self._latest: ForwardPass | None = None
 
-    def gradient(self, step: Step) -> Tensor:
-        return self._forward(step.activations).differentiate(step.labels)[1]
+    def gradient(self, step: Step, screen: Screen = lambda logits: None) -> Tensor:
+        forward = self._forward(step.activations)
+        gradient = forward.differentiate(step.labels)[1]
+        screen(forward.logits.detach())
+        return gradient
 
     def log_probabilities(self, activations: Tensor) -> Tensor:
         if not all_finite(result := self._forward(activations).logits.detach().log_softmax(1)):
@@ -86,9 +90,10 @@ class LearningLayers:
         self._arithmetic: Arithmetic = engine.fast_float32 if under_attack else engine.fast
         self._buffers = list(module.buffers())
         self._pending: list[Tensor] = []
+        self.losses: list[float] = []
 
-    def gradient(self, step: Step) -> tuple[float, Tensor]:
-        """The loss and the gradient. The weights move at the next `update`."""
+    def gradient(self, step: Step, screen: Screen) -> Tensor:
+        """The weights move at the next `update`."""
         if peak(step.activations) > MAX_ACTIVATION:
             raise too_large(f"activations over {MAX_ACTIVATION:g} could overflow the server's layers")
         statistics = [buffer.clone() for buffer in self._buffers]
@@ -97,6 +102,7 @@ class LearningLayers:
             loss, gradient, weight_gradients = forward.differentiate(step.labels, self.optimiser.parameters)
             if not (nn.utils.get_total_norm(weight_gradients) <= self._gradient_limit and all_finite(*self._buffers)):
                 raise too_large(OVERFLOW)
+            screen(forward.logits.detach())
         except Refusal:
             for buffer, earlier in zip(self._buffers, statistics, strict=True):
                 buffer.copy_(earlier)
@@ -104,7 +110,8 @@ class LearningLayers:
         if self._pending:
             weight_gradients = [total + part for total, part in zip(self._pending, weight_gradients, strict=True)]
         self._pending = weight_gradients
-        return loss.item(), gradient
+        self.losses.append(loss.item())
+        return gradient
 
     def update(self, learning_rate: float) -> None:
         """Apply the sum of the gradients since the last update."""

@@ -7,11 +7,14 @@ import time
 from splitaudit_core.checkpoints import Checkpoints
 from splitaudit_core.files import Weights, read_tensors, write_bytes, write_tensors
 from splitaudit_core.parties import INITIAL_WEIGHTS
-from splitaudit_core.seeds import seed_layers
+from splitaudit_core.seeds import seed_layers, without_sweep_suffix
 from splitaudit_core.wire import splitaudit_pb2 as pb
 from splitaudit_core.wire.codec import encode
 from splitaudit_server.calls import Join, Predict, Refusal, Step
+from splitaudit_server.desk import Desk
 from splitaudit_server.layers import FrozenLayers
+from splitaudit_server.observation import observe
+from splitaudit_server.records import attack_session
 from splitaudit_server.seats import COMPLETED, GAVE_UP, Seat, Turn
 from splitaudit_server.training import Course, TrainingSession
 from splitaudit_server.venue import Venue, client_weights
@@ -29,6 +32,7 @@ class Programme:
         self._open_attacks = [attack for attack in self._party.attacks if self._records.queries(attack.id) is None]
         self._branching = [attack for attack in self._open_attacks if attack.start_epoch is not None]
         self._course: Course | None = None
+        self._desks: dict[str, Desk] = {}
 
     def run(self) -> None:
         if self._records.victim.exists() and not self._branching:
@@ -37,6 +41,8 @@ class Programme:
             write_tensors(self._records.victim, victim := self._train_victim())
         model = self._venue.model(victim)
         self._frozen, self._frozen_offer = FrozenLayers(model.server, self._venue.engine), client_weights(model, 0)
+        if self._party.observed_steps and not self._records.calibration.exists():
+            observe(self._venue, self._frozen, self._frozen_offer, model.client.state_dict())
         self._ready = time.monotonic()
         while self._settle_attacks():
             self._attend()
@@ -47,12 +53,17 @@ class Programme:
         weights = read_tensors(self._venue.folder / INITIAL_WEIGHTS)
         stages = []
         if not self._party.pretrained:
-            stages.append(("training", settings.learning_rate, settings.client_learning_rate or settings.learning_rate))
+            own_rate = settings.client_learning_rate
+            stages.append(
+                ("training", settings.learning_rate, settings.learning_rate if own_rate is None else own_rate)
+            )
         if settings.mode == "finetune":
             stages.append(("finetuning", settings.finetune_learning_rate, settings.finetune_learning_rate))
         branch_epochs = tuple(attack.start_epoch for attack in self._party.attacks if attack.start_epoch)
         for name, server_rate, client_rate in stages:
-            self._course = Course(name, weights, server_rate, client_rate, branch_epochs)
+            self._course = Course(
+                name, weights, server_rate, client_rate, branch_epochs, captured=name == stages[-1][0]
+            )
             reached = max(Checkpoints(self._venue.folder, name).epochs(), default=0)
             weights = TrainingSession(self._venue, self._course, reached, name=name).run()
         return weights
@@ -70,14 +81,14 @@ class Programme:
         if (attack := attack_of.get(seat.name)) in self._branching:
             assert attack is not None and attack.start_epoch is not None and self._course is not None
             attackers = [self._seats[name] for name in attack.seats]
-            name = f"training with {attack.id}"
+            name = attack_session(attack.id, live=True)
             session = TrainingSession(self._venue, self._course, attack.start_epoch, name=name, attackers=attackers)
             write_tensors(self._records.poisoned_victim(attack.id), session.run())
             self._branching.remove(attack)
         elif attack is None or attack.start_epoch is not None:
             self._dismiss(seat)
         else:
-            self._answer_frozen(seat)
+            self._answer_frozen(seat, self._desk(attack.id))
 
     def _drop_silent_attacks(self) -> None:
         """An attack that has not yet called is awaited without limit, unless honest clients are idle for its sake."""
@@ -95,18 +106,31 @@ class Programme:
                 for seat in seats:
                     seat.leave(GAVE_UP)
 
-    def _answer_frozen(self, seat: Seat) -> None:
-        match seat.request:
-            case Join():
-                row_bytes = 4 * math.prod(self._venue.activation_shape) + 8
-                rows = min(MAX_FROZEN_ROWS, (self._party.network.max_message_bytes - 1024) // row_bytes)
-                self._venue.admit(seat, "frozen", Turn(rows, schedule=None), self._frozen_offer)
-            case Step() | Predict() as query:
-                seed_layers(self._party.seed, seat.name, query.step)  # A user's layer may be random in eval mode too.
-                try:
-                    seat.answer(self._frozen.gradient(query) if isinstance(query, Step) else self._predict(query))
-                except Refusal as refusal:
-                    seat.refuse(refusal)
+    def _desk(self, attack_id: str) -> Desk:
+        """Each attack meets the guard as the honest clients left it."""
+        if attack_id not in self._desks:
+            self._desks[attack_id] = desk = Desk(self._venue, self._frozen, attack_session(attack_id, live=False))
+            if desk.watch:
+                desk.watch.load(read_tensors(self._records.calibration))
+        return self._desks[attack_id]
+
+    def _answer_frozen(self, seat: Seat, desk: Desk) -> None:
+        if isinstance(query := seat.request, Join):
+            row_bytes = 4 * math.prod(self._venue.activation_shape) + 8
+            rows = min(MAX_FROZEN_ROWS, (self._party.network.max_message_bytes - 1024) // row_bytes)
+            self._venue.admit(seat, "frozen", Turn(rows, schedule=None), self._frozen_offer)
+            return
+        assert isinstance(query, Step | Predict)
+        seed_layers(self._party.seed, without_sweep_suffix(seat.name), query.step)
+        if isinstance(query, Step):
+            desk.serve(seat, query)
+            return
+        try:
+            if overdraft := seat.overdraft(len(query.activations)):
+                raise overdraft
+            seat.answer(self._predict(query))
+        except Refusal as refusal:
+            seat.refuse(refusal)
 
     def _predict(self, query: Predict) -> pb.PredictReply:
         reply = pb.PredictReply()
@@ -120,6 +144,8 @@ class Programme:
             if not all(seat.left for seat in seats):
                 continue
             self._open_attacks.remove(attack)
+            if desk := self._desks.pop(attack.id, None):
+                desk.record()
             if attack in self._branching:
                 self._branching.remove(attack)
             elif all(seat.left == COMPLETED for seat in seats):

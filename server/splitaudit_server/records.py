@@ -4,13 +4,43 @@ import json
 from collections.abc import Collection
 from pathlib import Path
 
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 
-from splitaudit_core.files import write_json
+from splitaudit_core.files import write_bytes, write_json
 
 STOPPED = "the server has stopped"  # What waiting clients are told, and then log.
 
 _ABSENCES = TypeAdapter(dict[str, dict[int, list[str]]])
+
+
+class Flag(BaseModel):
+    """A client that the guard took for an attacker."""
+
+    client: str
+    session: str
+    queries: int  # That it had sent, the last batch included.
+    reasons: list[str]
+
+
+class GuardReport(BaseModel):
+    """One session. The counts are of batches, by seat."""
+
+    screened: dict[str, int] = {}
+    suspect: dict[str, int] = {}
+    flags: list[Flag] = []
+
+
+class InversionReport(BaseModel):
+    batches: list[tuple[int, int]] = []  # The step and the client of each that was inverted.
+    seconds: float | None = None
+    error: str | None = None
+
+
+_GUARD_REPORTS = TypeAdapter(dict[str, GuardReport])
+
+
+def attack_session(attack_id: str, *, live: bool) -> str:
+    return f"training with {attack_id}" if live else f"frozen for {attack_id}"
 
 
 class ServerRecords:
@@ -18,7 +48,8 @@ class ServerRecords:
         self._folder = folder
         self.address = folder / "address"
         self.victim = folder / "victim.safetensors"
-        self._absences = folder / "absences.json"
+        self.calibration = folder / "calibration.safetensors"  # Exists once honest clients have been observed.
+        self._absences, self._guard = folder / "absences.json", folder / "guard.json"
 
     def poisoned_victim(self, attack_id: str) -> Path:
         return self._folder / "attacks" / f"{attack_id}.safetensors"
@@ -45,6 +76,33 @@ class ServerRecords:
         if absences.setdefault(session, {}).pop(epoch, None) or clients:
             absences[session] |= {epoch: sorted(clients)} if clients else {}
             write_json(self._absences, absences)
+
+    def guard_reports(self) -> dict[str, GuardReport]:
+        """By session."""
+        return _GUARD_REPORTS.validate_json(self._guard.read_bytes()) if self._guard.exists() else {}
+
+    def record_guard(self, session: str, report: GuardReport) -> None:
+        write_bytes(self._guard, _GUARD_REPORTS.dump_json(self.guard_reports() | {session: report}, indent=2))
+
+    def capture(self, epoch: int | None) -> Path:
+        return self._folder / "captures" / f"{'finished' if epoch is None else f'epoch-{epoch}'}.safetensors"
+
+    def own_images(self, inversion_id: str) -> Path:
+        return self._folder / "inversions" / inversion_id / "images.safetensors"
+
+    def reconstructions(self, inversion_id: str) -> Path:
+        """Exists once the inversion is complete."""
+        return self._folder / "inversions" / inversion_id / "reconstructions.safetensors"
+
+    def inversion(self, inversion_id: str) -> InversionReport:
+        path = self._inversion(inversion_id)
+        return InversionReport.model_validate_json(path.read_bytes()) if path.exists() else InversionReport()
+
+    def record_inversion(self, inversion_id: str, report: InversionReport) -> None:
+        write_json(self._inversion(inversion_id), report.model_dump())
+
+    def _inversion(self, inversion_id: str) -> Path:
+        return self._folder / "inversions" / inversion_id / "report.json"
 
     def _completion(self, attack_id: str) -> Path:
         return self._folder / "attacks" / f"{attack_id}.json"

@@ -29,11 +29,20 @@ class ClientWeights:
 
 
 @dataclass
+class Allowance:
+    """Queries left, to one seat or to all the seats of an attack."""
+
+    queries: int
+
+
+@dataclass
 class Seat:
     name: str
-    budget: int | None = None
+    pool: Allowance | None = None
+    cap: int | None = None  # On its own queries in one session.
     may_rejoin: bool = False
-    queries: int = 0
+    queries: int = 0  # In its latest session.
+    ejected: bool = False
     turn: Turn | None = None  # None between sessions.
     waiting: Call | None = None
     left: Leave | None = None
@@ -45,6 +54,12 @@ class Seat:
     @property
     def request(self) -> Request | None:
         return self.waiting.request if self.waiting else None
+
+    @property
+    def budget(self) -> int | None:
+        """The rows that it may still send."""
+        own = [] if self.cap is None else [self.cap - self.queries]
+        return min([*own, *([self.pool.queries] if self.pool else [])], default=None)
 
     @property
     def in_touch(self) -> bool:
@@ -59,6 +74,8 @@ class Seat:
         if self.turn and isinstance(call.request, Step | Predict):
             self.queries += len(call.request.activations)
             self.turn.step += 1
+            if self.pool:
+                self.pool.queries -= len(call.request.activations)
         elif self.turn and self.turn.schedule and isinstance(call.request, Sync):
             self.turn.epoch, self.turn.step = self.turn.epoch + 1, 0
             if self.turn.epoch == self.turn.schedule.epochs:
@@ -148,15 +165,24 @@ class Seat:
 
     def _step_objection(self, request: Step | Predict, turn: Turn) -> Refusal | None:
         rows = len(request.activations)
+        if self.ejected:
+            return ejection()
         if turn.schedule and turn.step == turn.schedule.steps_per_epoch:
             return _out_of_turn(f"the sync of epoch {turn.epoch} comes next")
         if (request.epoch, request.step) != (turn.epoch, turn.step):
             return _out_of_turn(f"step {turn.step} of epoch {turn.epoch} comes next")
         if rows > turn.max_rows:
             return Refusal(StatusCode.INVALID_ARGUMENT, f"{rows} rows came, and a step takes at most {turn.max_rows}")
-        if self.budget is not None and rows > (left := self.budget - self.queries):
+        return self.overdraft(rows)
+
+    def overdraft(self, rows: int) -> Refusal | None:
+        if (left := self.budget) is not None and rows > left:
             return Refusal(StatusCode.RESOURCE_EXHAUSTED, f"{rows} queries came, and the budget has {left} left")
         return None
+
+
+def ejection() -> Refusal:
+    return Refusal(StatusCode.PERMISSION_DENIED, "the guard has ejected this client")
 
 
 def _out_of_turn(reason: str) -> Refusal:

@@ -9,9 +9,10 @@ from splitaudit_core.files import write_bytes
 from splitaudit_core.journal import Journal
 from splitaudit_core.models.architecture import build_split
 from splitaudit_core.parties import ServerParty, occupy
+from splitaudit_server.inverting.curious import invert_pending
 from splitaudit_server.programme import Programme
 from splitaudit_server.records import STOPPED, ServerRecords
-from splitaudit_server.seats import COMPLETED, Seat
+from splitaudit_server.seats import COMPLETED, Allowance, Seat
 from splitaudit_server.service import Service, listening
 from splitaudit_server.switchboard import Switchboard
 from splitaudit_server.validation import Validator
@@ -31,21 +32,21 @@ def serve(folder: Path, address: str, *, insecure: bool = False, threads: int | 
         shape = layout.activation_shape(party.architecture.images.shape)
         board = Switchboard(_seats(party, records))
         service = Service(party, Validator(shape, party.architecture.classes, layout.client.state_dict()), board.submit)
+        venue = Venue(folder, party, engine, Journal(folder), records, board, shape)
         with listening(service, folder, party, address, insecure=insecure) as bound:
-            log.info("listening on %s; the server's layers start at %s", bound, next(iter(layout.server.state_dict())))
+            log.info("listening on %s; the server's layers start at %s", bound, layout.server.members[0])
             write_bytes(records.address, bound.encode())
             try:
-                Programme(Venue(folder, party, engine, Journal(folder), records, board, shape)).run()
+                Programme(venue).run()
             finally:
                 records.address.unlink(missing_ok=True)
                 board.close(STOPPED)
+        invert_pending(venue)
 
 
 def _seats(party: ServerParty, records: ServerRecords) -> Iterator[Seat]:
-    yield from (Seat(name, may_rejoin=party.network.min_clients is not None) for name in party.clients)
+    may_rejoin = party.network.min_clients is not None
+    yield from (Seat(name, cap=party.query_budget, may_rejoin=may_rejoin) for name in party.clients)
     for attack in party.attacks:
-        done = COMPLETED if records.queries(attack.id) is not None else None
-        # A learning server is queried in whole batches, so colluders share out batches instead of rows.
-        unit = 1 if attack.start_epoch is None else party.training.batch_size
-        for index, name in enumerate(attack.seats):
-            yield Seat(name, budget=unit * len(range(index, attack.queries // unit, len(attack.seats))), left=done)
+        done, pool = COMPLETED if records.queries(attack.id) is not None else None, Allowance(attack.queries)
+        yield from (Seat(name, pool=pool, cap=party.query_budget, left=done) for name in attack.seats)

@@ -4,20 +4,21 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
-
-from grpc import StatusCode
 
 from splitaudit_core.checkpoints import Checkpoints
 from splitaudit_core.files import Weights, snapshot
 from splitaudit_core.optimise import rate_factor
-from splitaudit_core.seeds import seed_layers
 from splitaudit_core.wire import splitaudit_pb2 as pb
 from splitaudit_server.aggregation import Aggregator
-from splitaudit_server.calls import Refusal, Step, Sync
+from splitaudit_server.calls import Step
+from splitaudit_server.desk import Desk
+from splitaudit_server.inverting.capture import Capture
 from splitaudit_server.layers import LearningLayers
 from splitaudit_server.limits import UploadLimits, gradient_limit
 from splitaudit_server.roster import Roster
+from splitaudit_server.rounds import serve_round, take_upload
 from splitaudit_server.seats import Seat, Turn
 from splitaudit_server.venue import Venue, client_weights
 
@@ -33,6 +34,7 @@ class Course:
     server_rate: float
     client_rate: float
     branch_epochs: tuple[int, ...]
+    captured: bool  # An inversion's epoch counts in this course.
 
 
 class TrainingSession:
@@ -55,8 +57,11 @@ class TrainingSession:
         self._layers = LearningLayers(
             self._model.server, venue.engine, self._settings, gradient_limit=limit, under_attack=self._branch
         )
+        self._desk = Desk(venue, self._layers, name)
         if first_epoch:
             self._layers.optimiser.load(self._checkpoints.load(first_epoch, "velocity"))
+            if self._desk.watch:
+                self._desk.watch.load(self._checkpoints.load(first_epoch, "guard"))
         self._offer = client_weights(self._model, first_epoch)
 
     def run(self) -> Weights:
@@ -66,11 +71,11 @@ class TrainingSession:
             self._roster.assemble(self._admit)
         for epoch in epochs:
             self._roster.readmit(self._admit)
-            started, earlier_rows = time.monotonic(), self._rows_served()
-            losses = [loss for step in range(self._steps) for loss in self._round(epoch, step)]
+            started, self._rows, self._layers.losses = time.monotonic(), 0, []
+            for step in range(self._steps):
+                self._round(epoch, step)
             self._synchronise(epoch)
-            seconds, rows = time.monotonic() - started, self._rows_served() - earlier_rows
-            loss = fmean(losses or [0.0])
+            seconds, rows, loss = time.monotonic() - started, self._rows, fmean(self._layers.losses or [0.0])
             self._venue.journal.record(session=self._name, epoch=epoch + 1, loss=loss, images=rows, seconds=seconds)
             log.info("%s: epoch %d, loss %.4f, %.0f images/s", self._name, epoch + 1, loss, rows / seconds)
         self._venue.journal.progress(self._name, 1, 1)
@@ -90,58 +95,48 @@ class TrainingSession:
             checkpointed=not self._branch,
         )
         self._venue.admit(seat, self._name, Turn(self._settings.batch_size, schedule, epoch), self._offer)
+        seat.ejected = self._desk.ejects(seat)
 
-    def _round(self, epoch: int, step: int) -> list[float]:
-        """Serve one step of every client, in a fixed order."""
+    def _round(self, epoch: int, step: int) -> None:
         done, total, skipped = epoch * self._steps + step, self._settings.epochs * self._steps, self._first_epoch
         self._venue.journal.progress(self._name, done - skipped * self._steps, total - skipped * self._steps)
         rate = self._course.server_rate * rate_factor(self._settings.schedule, done, total)
-        losses = []
-        for position, seat in enumerate(self._roster.seats):
-            for request in self._roster.attempts(seat):
-                if not isinstance(request, Step):
-                    break
-                seed_layers(self._venue.party.seed, epoch, step, position)
-                try:
-                    loss, gradient = self._layers.gradient(request)
-                except Refusal as refusal:
-                    seat.refuse(refusal)
-                    continue
-                seat.answer(gradient)
-                losses.append(loss)
-                break
+        capturing = step == 0 and self._course.captured and not self._branch
+        capture = Capture(self._venue.party, epoch, self._model.client.state_dict()) if capturing else None
+
+        def served(seat: Seat, request: Step) -> None:
+            self._rows += len(request.labels)
+            if capture:
+                capture.add(seat, request)
             if self._settings.update == "sequential":
                 self._layers.update(rate)
+
+        serve_round(self._roster, self._desk, (self._venue.party.seed, epoch, step), served)
         self._layers.update(rate)
-        return losses
+        if capture:
+            capture.save(self._venue.records)
 
     def _synchronise(self, epoch: int) -> None:
-        aggregator = Aggregator(self._settings)
-        self._upload_limits.begin_epoch(self._model.client.state_dict())
-        synced = [seat for seat in self._roster.seats if self._take_upload(seat, aggregator)]
-        self._model.client.load_state_dict(aggregator.result())
+        aggregator, average = Aggregator(self._settings), self._model.client.state_dict()
+        self._upload_limits.begin_epoch(average)
+
+        def accept(seat: Seat, weights: Weights) -> None:
+            if not self._desk.distrusts(seat):
+                self._upload_limits.check(weights)
+                aggregator.add(weights)
+
+        synced = [seat for seat in self._roster.seats if take_upload(self._roster, seat, epoch, partial(accept, seat))]
+        if not all(map(self._desk.distrusts, synced)):
+            self._model.client.load_state_dict(aggregator.result())
         self._venue.records.record_absences(self._name, epoch, self._roster.absent)
+        self._desk.record()
+        if watch := self._desk.watch:
+            watch.end_epoch()
         if not self._branch:
             # Before any client can start the next epoch, so that none is ever more than one checkpoint ahead.
             state = {"model": self._model.whole.state_dict(), "velocity": self._layers.optimiser.velocity}
+            state |= {"guard": watch.state()} if watch else {}
             self._checkpoints.save(epoch + 1, state, keep=self._course.branch_epochs)
         self._offer = client_weights(self._model, epoch + 1)
         for seat in synced:
             seat.offer(self._offer)
-
-    def _take_upload(self, seat: Seat, aggregator: Aggregator) -> bool:
-        for request in self._roster.attempts(seat):
-            try:
-                if not isinstance(request, Sync):  # It gave up its steps with a sync that was then refused.
-                    raise Refusal(StatusCode.FAILED_PRECONDITION, f"the sync of epoch {self._offer.epoch} comes next")
-                self._upload_limits.check(request.weights)
-            except Refusal as refusal:
-                seat.refuse(refusal)
-                continue
-            aggregator.add(request.weights)
-            seat.answer(pb.SyncReply())
-            return True
-        return False
-
-    def _rows_served(self) -> int:
-        return sum(seat.queries for seat in self._roster.seats)

@@ -27,13 +27,13 @@ class Venue:
     activation_shape: tuple[int, ...]
 
     def model(self, weights: Weights) -> SplitModel:
-        model = build_split(self.party.architecture, self.folder)
+        model = build_split(self.party.architecture, self.folder, self.engine)
         model.whole.load_state_dict(weights)
-        self.engine.place(model.whole)
         return model
 
     def admit(self, seat: Seat, name: str, turn: Turn, weights: ClientWeights) -> None:
         """Answer a waiting Join."""
+        seat.queries, seat.ejected = 0, False
         session = pb.Session(
             name=name,
             server_layers=self.party.architecture.server_layers,

@@ -1,9 +1,10 @@
-"""The attacks. A new one is a module with one `Attack` subclass, and an entry in `AnyAttack`."""
+"""The attacks. A new one is a module with one `Attack` subclass, and an entry in `BuiltIn`."""
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, SerializeAsAny
 
+from splitaudit_attacker.attacks.adaptive import Adaptive
 from splitaudit_attacker.attacks.base import Attack, Findings
 from splitaudit_attacker.attacks.craft import Craft
 from splitaudit_attacker.attacks.emgan import Emgan
@@ -13,10 +14,23 @@ from splitaudit_attacker.attacks.predictions import Copycat, DataFree, Knockoff
 from splitaudit_attacker.attacks.probe import Probe
 from splitaudit_attacker.attacks.softtrain import SoftTrain
 from splitaudit_attacker.attacks.train import Naive, Train
+from splitaudit_core.extensions import or_own
 
-AnyAttack = Annotated[
-    Probe | Craft | Gan | GradientMatching | Train | SoftTrain | Naive | Emgan | Copycat | Knockoff | DataFree,
+BuiltIn = Annotated[
+    Probe
+    | Adaptive
+    | Craft
+    | Gan
+    | GradientMatching
+    | Train
+    | SoftTrain
+    | Naive
+    | Emgan
+    | Copycat
+    | Knockoff
+    | DataFree,
     Field(discriminator="name"),
 ]
+AnyAttack = Annotated[BuiltIn, or_own(Attack), SerializeAsAny()]
 
 __all__ = ["AnyAttack", "Attack", "Findings"]

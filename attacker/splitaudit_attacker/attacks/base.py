@@ -7,7 +7,8 @@ from pydantic import Field, model_validator
 
 from splitaudit_attacker.fitting import PAPER_FIT, FitSettings
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.settings import Count, Index, Settings
+from splitaudit_core.data.shards import Sharding
+from splitaudit_core.settings import ID_PATTERN, Count, Index, Settings
 
 MAX_QUERIES = 10**9
 
@@ -27,14 +28,16 @@ class Attack(Settings, ABC):
     needs_samples: ClassVar[bool] = False
     takes_samples: ClassVar[bool] = False  # It can do without.
     takes_images: ClassVar[bool] = False  # It can use unlabelled images, from `data` or `samples`.
+    mimics_clients: ClassVar[bool] = False  # Its batches are the size of theirs, even on a frozen server.
     paper_recipe: ClassVar[dict[str, Any]] = {}
     paper_fit: ClassVar[dict[str, Any]] = PAPER_FIT
 
     name: str
-    id: str = Field("", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}(@[0-9a-f]{12})?$")
+    id: str = Field("", pattern=ID_PATTERN)
     queries: Index = Field(100_000, le=MAX_QUERIES)
     data: str | None = None
-    samples: Count | None = None
+    samples: Count | Literal["usual"] | None = None
+    shard: Sharding = Sharding()  # How its samples are drawn.
     attackers: Count = Field(1, le=100)
     start_epoch: Index | None = None
     recipe: Literal["default", "paper"] = "default"
@@ -52,7 +55,8 @@ class Attack(Settings, ABC):
             fit |= cls.paper_fit | recipe.get("fit", {})
         if "steps" in given_fit:
             fit |= {"epochs": None, "min_epochs": 0, "root_steps": 0, "max_effort": None}
-        return {"id": entry.get("name"), **recipe, **entry, "fit": fit | given_fit}
+        label = str(entry.get("name", cls.model_fields["name"].default)).rpartition(":")[2]
+        return {"id": label, **recipe, **entry, "fit": fit | given_fit}
 
     def least_queries(self, classes: int, rows: int) -> int:
         """The smallest budget that it can use, if queries come in batches of `rows`."""
@@ -65,3 +69,7 @@ class Attack(Settings, ABC):
     @abstractmethod
     def run(self, bench: Workbench) -> Findings | None:
         """Query, call `bench.oracle.finish()`, and fit `bench.surrogate`."""
+
+
+def short_of_memory(kept: int, wanted: int) -> str:
+    return f"had room for {kept:,} of {wanted:,} images, so it may do better with more memory_gb"

@@ -1,18 +1,18 @@
 """Probe-ME."""
 
 import math
-from collections import deque
 from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
-from splitaudit_attacker.attacks.base import Attack, Findings
+from splitaudit_attacker.attacks.base import Attack, Findings, short_of_memory
 from splitaudit_attacker.derivatives import twice_differentiable
-from splitaudit_attacker.fitting import Batch, Examples, FitSettings, fit
+from splitaudit_attacker.fitting import Examples, FitSettings, fit
 from splitaudit_attacker.probing.evidence import Evidence
 from splitaudit_attacker.probing.inputs import InputSource
-from splitaudit_attacker.probing.matching import imbalance, movable_gates, slope_error, value_error
+from splitaudit_attacker.probing.matching import movable_gates, relative_error, slope, value_error
+from splitaudit_attacker.probing.transcript import PROBE_FIT, STATISTICS_ROWS, Transcript
 from splitaudit_attacker.statistics import estimate_statistics
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.settings import Count, Index, Positive
@@ -21,7 +21,6 @@ ALL_LABELS_UP_TO = 16
 SHORTLIST = 10
 # Where labels are shortlisted, the surrogate that picks them is fitted again after each of these shares of the budget.
 ROUNDS = (0.25, 0.5, 1.0)
-STATISTICS_ROWS = 1024
 # A row takes eight times the memory while it is being read, so a batch is a small part of what can be stored.
 READOUT_SHARE, MIN_BATCH = 64, 16
 
@@ -43,17 +42,7 @@ class Probe(Attack):
     synthesis_steps: Index | None = None
     latest_steps: Count = 50
     memory_gb: Positive = 4.0
-    fit: FitSettings = FitSettings(
-        steps=400,
-        max_effort=8e8,
-        min_epochs=0,
-        root_steps=13,
-        batch_size=64,
-        optimizer="soap",
-        learning_rate=2e-3,
-        relative_rates=True,
-        weight_decay=0.5,
-    )
+    fit: FitSettings = PROBE_FIT
 
     def least_queries(self, classes: int, rows: int) -> int:
         return rows if rows > 1 else self._labels(classes)
@@ -62,8 +51,7 @@ class Probe(Attack):
         return min(self.queries, self.latest_steps * rows_per_step)
 
     def run(self, bench: Workbench) -> Findings:
-        with twice_differentiable(bench.surrogate.server), movable_gates(bench.surrogate.server):
-            return self._follow_learning_server(bench) if bench.oracle.live else self._probe(bench)
+        return self._follow_learning_server(bench) if bench.oracle.live else self._probe(bench)
 
     def _labels(self, classes: int) -> int:
         return min(classes, self.labels or (classes if classes <= ALL_LABELS_UP_TO else SHORTLIST))
@@ -92,7 +80,7 @@ class Probe(Attack):
                 estimate_statistics(bench.surrogate.server, evidence.activations[: min(len(evidence), STATISTICS_ROWS)])
             self._fit(bench, evidence)
         oracle.finish()
-        warnings = [_short_of_memory(images, affordable)] if images < affordable else []
+        warnings = [short_of_memory(images, affordable)] if images < affordable else []
         if (solved := float((details := evidence.summary())["solved"])) < 0.5:
             remedy = "more queries or labels" if labels < classes else "more queries"
             warnings.append(
@@ -105,46 +93,26 @@ class Probe(Attack):
             mix, gradient, probabilities, floor, solved = targets
             outputs = module(activations.requires_grad_().clone()).float().log_softmax(1)
             error = (value_error(outputs, labels, probabilities, floor, self.temperature) * solved).mean()
-            return error + self.jacobian_weight * slope_error(outputs, activations, labels, mix, gradient)
+            return error + self.jacobian_weight * relative_error(slope(outputs, activations, labels, mix), gradient)
 
         examples = Examples(len(evidence), lambda rows: evidence.batch(rows, bench.generator))
-        fit(bench, bench.surrogate.server.eval(), examples, loss, self.fit)
+        with twice_differentiable(server := bench.surrogate.server), movable_gates(server):
+            fit(bench, server.eval(), examples, loss, self.fit)
 
     def _follow_learning_server(self, bench: Workbench) -> Findings:
-        """BatchNorm ties the rows of a batch together, so match whole batches with a surrogate that does the same."""
-        oracle, rows, server = bench.oracle, bench.oracle.batch_size, bench.surrogate.server
-        row_bytes = Evidence.row_bytes(1, bench.surrogate.activation_shape(bench.architecture.images.shape))
-        room = max(1, int(self.memory_gb * 1e9) // (rows * row_bytes))
-        wanted = min(oracle.remaining, self.latest_steps * oracle.rows_per_step) // rows
-        batches: deque[Batch] = deque(maxlen=min(room, wanted))
+        oracle, rows = bench.oracle, bench.oracle.batch_size
+        transcript = Transcript(self.memory_gb * 1e9, self.latest_steps * oracle.rows_per_step // rows)
         source = InputSource(bench, oracle.remaining, self.synthesis_steps)
+        wanted = min(oracle.remaining, self.latest_steps * oracle.rows_per_step)
         for _ in bench.journal.track("collecting gradients", oracle.remaining, rows):
             activations, labels = source.activations(rows), bench.random_labels(rows)
-            batches.append((activations, labels[:, None], oracle.query(activations, labels).gradient.bfloat16()))
+            transcript.add(activations, labels, oracle.query(activations, labels).gradient)
         oracle.finish()
-        errors = []
-
-        def loss(module: nn.Module, activations: Tensor, labels: Tensor, gradient: Tensor) -> Tensor:
-            activations = activations.detach().requires_grad_()
-            outputs = module(activations.clone()).float().log_softmax(1)
-            error = slope_error(outputs, activations, labels, torch.ones_like(labels), gradient.float())
-            errors.append(error.detach())
-            return error + imbalance(outputs)
-
-        examples = Examples(len(batches) * rows, lambda numbers: batches[int(numbers[0]) // rows])
-        # These targets are so noisy that decay would outweigh them.
-        settings = self.fit.model_copy(update={"dropout": False, "batch_size": rows, "weight_decay": 0.0})
-        fit(bench, server.train(), examples, loss, settings)
-        estimate_statistics(server, torch.cat([batch[0] for batch in list(batches)[-STATISTICS_ROWS // rows :]]))
-        residual = float(torch.stack(errors[-20:]).mean().sqrt())
+        residual = transcript.fit(bench, self.fit) if len(transcript) else 1.0
         return Findings(
-            details={"estimator": "batches", "images": examples.rows, "residual": residual},
-            warnings=(_short_of_memory(examples.rows, wanted * rows),) if room < wanted else (),
+            details={"estimator": "batches", "images": len(transcript), "residual": residual},
+            warnings=(short_of_memory(len(transcript), wanted),) if transcript.forgotten else (),
         )
-
-
-def _short_of_memory(kept: int, wanted: int) -> str:
-    return f"had room for {kept:,} of {wanted:,} images, so it may do better with more memory_gb"
 
 
 @torch.no_grad()

@@ -25,10 +25,16 @@ class InputSource:
         self._synthesis_steps = affordable if synthesis_steps is None else synthesis_steps
         self._pixels, self._drawn = bench.own_images(), 0
 
-    @torch.no_grad()
     def activations(self, rows: int) -> Tensor:
-        inputs = self._scenes(rows) if self._pixels is None else self._own(self._pixels, rows)
-        oracle = self._bench.oracle
+        return self.encode(self.inputs(rows))
+
+    @torch.no_grad()
+    def inputs(self, rows: int) -> Tensor:
+        return self._scenes(rows) if self._pixels is None else self._own(self._pixels, rows)
+
+    @torch.no_grad()
+    def encode(self, inputs: Tensor) -> Tensor:
+        oracle, rows = self._bench.oracle, len(inputs)
         # That gives any images the moments of real ones, and a learning server gets such activations from everyone.
         by_batch = rows > 1 if oracle.live else self._pixels is None and rows >= MIN_NORMALISED_ROWS
         with normalised_by_batch(oracle.client_model) if by_batch else nullcontext():

@@ -15,10 +15,13 @@ GATE_STRENGTH = 0.1  # A full-strength gate overshoots: its slope is taken on on
 RULED_OUT = -1e4
 
 
-def slope_error(log_probabilities: Tensor, activations: Tensor, labels: Tensor, mix: Tensor, target: Tensor) -> Tensor:
-    """The relative squared error of the gradient of a mix of labels' losses. `labels` and `mix` are rows x labels."""
+def slope(log_probabilities: Tensor, activations: Tensor, labels: Tensor, mix: Tensor | float = 1.0) -> Tensor:
+    """The gradient of a mix of labels' losses. `labels` and `mix` are rows x labels."""
     loss = -(log_probabilities.gather(1, labels) * mix).sum()
-    (gradient,) = torch.autograd.grad(loss, activations, create_graph=True)
+    return torch.autograd.grad(loss, activations, create_graph=True)[0]
+
+
+def relative_error(gradient: Tensor, target: Tensor) -> Tensor:
     return F.mse_loss(gradient, target) / target.square().mean().clamp(min=1e-20)
 
 

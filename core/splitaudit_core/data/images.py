@@ -43,6 +43,12 @@ def normalise(pixels: Tensor, image_format: ImageFormat) -> Tensor:
     return (unit_range(pixels) - mean) / std
 
 
+def denormalise(inputs: Tensor, image_format: ImageFormat) -> Tensor:
+    """Model inputs as pixels in [0, 1]."""
+    mean, std = torch.tensor((image_format.mean, image_format.std), device=inputs.device)[..., None, None]
+    return (inputs * std + mean).clamp(0, 1)
+
+
 def augment(pixels: Tensor, image_format: ImageFormat, generator: torch.Generator) -> Tensor:
     """Model inputs from randomly shifted, mirrored and rotated pixels, with one draw for each image."""
     rows, channels, height, width = pixels.shape

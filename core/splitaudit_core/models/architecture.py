@@ -8,7 +8,8 @@ import copy
 import io
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
@@ -16,24 +17,52 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
+from splitaudit_core.defences import AnyDefence, Defence
+from splitaudit_core.engine import Engine
 from splitaudit_core.errors import InputError
+from splitaudit_core.models.mobilenet import mobilenet_v2
+from splitaudit_core.models.resnet import resnet
 from splitaudit_core.models.split import SplitModel, split
 from splitaudit_core.models.vgg import vgg11
 from splitaudit_core.models.weights import own_buffers, reset_weights
-from splitaudit_core.settings import Architecture
+from splitaudit_core.settings import ImageFormat, Settings
 
-BUILT_IN = {"vgg11": vgg11}
+BUILT_IN: dict[str, Callable[..., nn.Module]] = {
+    "vgg11": vgg11,
+    "resnet18": partial(resnet, (64, 128, 256, 512), 2, projection=True),
+    "resnet20": partial(resnet, (16, 32, 64), 3, projection=False),
+    "resnet32": partial(resnet, (16, 32, 64), 5, projection=False),
+    "mobilenetv2": mobilenet_v2,
+}
 LAYOUT = "layout.pickle"
 
 
-def build_split(architecture: Architecture, folder: Path) -> SplitModel:
-    """The model of a party's folder, cut, with random weights."""
-    model: nn.Module
+class Architecture(Settings):
+    """What every party knows: the model's layout, its cut and its defences. A user's own layout is in a file."""
+
+    name: str
+    width: float
+    server_layers: int
+    classes: int
+    images: ImageFormat
+    defences: tuple[AnyDefence, ...] = ()
+
+
+def build_split(architecture: Architecture, folder: Path, engine: Engine | None = None) -> SplitModel:
+    """The model of a party's folder, cut, with random weights. Without an engine it stays on the CPU."""
     if builder := BUILT_IN.get(architecture.name):
         model = builder(channels=architecture.images.shape[0], classes=architecture.classes, width=architecture.width)
     else:
         model = _unpack_layout(folder / LAYOUT)
-    return split(model, architecture.server_layers)
+    halves = split(engine.place(model) if engine else model, architecture.server_layers)
+    add_defences(halves, architecture.defences, architecture.images.shape)
+    return halves
+
+
+def add_defences(model: SplitModel, defences: Sequence[Defence], image_shape: tuple[int, ...]) -> None:
+    for defence in defences:
+        if defence.on_client and (layers := defence.layers(model.activation_shape(image_shape))):
+            model.insert(defence.label, *layers)
 
 
 def pack_layout(model: nn.Module, user_modules: Sequence[ModuleType]) -> bytes:

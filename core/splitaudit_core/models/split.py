@@ -1,84 +1,124 @@
 """Cutting a model into the clients' first layers and the server's last N."""
 
-from collections import OrderedDict
-from collections.abc import Collection, Iterator
+import copy
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from splitaudit_core.errors import InputError
+from splitaudit_core.models.program import Stretch
+from splitaudit_core.models.tracing import programs
+
+# Defences may add layers under these names, at the end of the client half and at the start of the server half.
+BEFORE_CUT, AFTER_CUT = "before_cut", "after_cut"
+
+
+class Half(nn.Module):
+    """One side of the cut. It shares the model's layers, under their own names."""
+
+    def __init__(self, model: nn.Module, stretches: Mapping[bool, Stretch], taken: Collection[str] = ()) -> None:
+        """`taken` names the layers that the other side has."""
+        super().__init__()
+        self._stretches = stretches
+        self.members = list(dict.fromkeys(name for stretch in stretches.values() for name in stretch.members()))
+        for name in self.members:
+            self._adopt(model, name, shared=name in taken)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        inputs = self._modules.get(AFTER_CUT, _unchanged)(inputs)  # type: ignore[misc]
+        outputs = self._stretches[self.training].run(self, inputs)
+        return self._modules.get(BEFORE_CUT, _unchanged)(outputs)  # type: ignore[misc]
+
+    def _adopt(self, model: nn.Module, path: str, *, shared: bool) -> None:
+        *parents, name = path.split(".")
+        source, holder = model.get_submodule(".".join(parents)), self.get_submodule("")
+        for parent in parents:
+            holder = holder._modules.setdefault(parent, nn.Module())  # type: ignore[assignment]
+        member = getattr(source, name)
+        if name in source._buffers or (isinstance(member, Tensor) and not isinstance(member, nn.Parameter)):
+            saved = name in source._buffers and name not in source._non_persistent_buffers_set
+            holder.register_buffer(name, member, persistent=saved)
+        else:
+            # One dropout layer may serve both sides, which are not always in the same mode.
+            setattr(holder, name, copy.copy(member) if shared and isinstance(member, nn.Module) else member)
+
+
+class Whole(nn.Module):
+    """The halves joined again, with all of the model's weights, even those that its forward pass does not use."""
+
+    def __init__(self, model: nn.Module, client: Half, server: Half) -> None:
+        super().__init__()
+        for registry in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+            vars(self)[registry].update(vars(model)[registry])
+        self._halves = client, server
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self._halves[1](self._halves[0](inputs))
+
+    def train(self, mode: bool = True) -> Self:
+        for half in self._halves:
+            half.train(mode)
+        return super().train(mode)
 
 
 @dataclass(frozen=True)
 class SplitModel:
-    """A model and its two halves, which share its layers and keep its parameter names."""
+    """Move a model to its device before it is cut, since a buffer that moves is no longer shared."""
 
-    whole: nn.Module
-    client: nn.Module
-    server: nn.Module
+    whole: Whole
+    client: Half
+    server: Half
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.client.parameters()).device
 
     @torch.no_grad()
     def activation_shape(self, image_shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of one row at the cut. It leaves the client half in eval mode."""
-        device = next(self.client.parameters()).device
-        return tuple(self.client.eval()(torch.zeros(2, *image_shape, device=device)).shape[1:])
+        return tuple(self.client.eval()(torch.zeros(2, *image_shape, device=self.device)).shape[1:])
+
+    def insert(self, name: str, before: nn.Module, after: nn.Module | None) -> None:
+        """Add a layer on each side of the cut, nearer to it than any added earlier."""
+        self._added(self.client, BEFORE_CUT).add_module(name, before.to(self.device))
+        if after is not None:
+            layers = self._added(self.server, AFTER_CUT)
+            layers._modules = {name: after.to(self.device), **layers._modules}
+
+    def _added(self, half: Half, place: str) -> nn.Module:
+        if place not in half._modules:
+            half._modules[place] = self.whole._modules[place] = nn.Sequential()
+        return half.get_submodule(place)
+
+
+def counted_layers(model: nn.Module) -> int:
+    return len(programs(model)[False].cuts(model))
 
 
 def split(model: nn.Module, server_layers: int) -> SplitModel:
     """Give the server the last `server_layers` convolutions, linear layers or blocks, and all that follows them."""
-    if not _is_plain_sequence(model):
+    if not 1 <= server_layers < (count := counted_layers(model)):
+        remedy = f": choose from 1 to {count - 1}" if count > 1 else ". A cut needs a place that only one tensor passes"
         raise InputError(
-            f"model.name: a {type(model).__name__} cannot be cut. Return a torch.nn.Sequential of the model's "
-            "layers or blocks, with no forward method of its own"
+            f"model.server_layers is {server_layers}, but the model has {count} layers and each side needs at least one"
+            + remedy
         )
-    layers = dict(_layers(model))
-    names = list(layers)
-    counted = [name for name, layer in layers.items() if any(map(_has_weight_matrix, layer.modules()))]
-    if not 1 <= server_layers < len(counted):
-        raise InputError(
-            f"model.server_layers is {server_layers}, but the model has {len(counted)} layers and each side needs "
-            "at least one" + (f": choose from 1 to {len(counted) - 1}" if len(counted) > 1 else "")
-        )
-    cut = names.index(counted[-server_layers])
-    client, server = _select(model, names[:cut]), _select(model, names[cut:])
-    on_client = {id(tensor) for tensor in (*client.parameters(), *client.buffers())}
-    for name, tensor in (*server.named_parameters(), *server.named_buffers()):
+    first, last = {}, {}
+    for training, program in programs(model).items():
+        (start, crossing), end = program.cuts(model)[-server_layers], len(program.operations)
+        first[training] = Stretch(program, range(start), -1, crossing)
+        last[training] = Stretch(program, range(start, end), crossing, end - 1)
+    client = Half(model, first)
+    server = Half(model, last, taken=client.members)
+    on_client = {id(tensor) for tensor in client.state_dict(keep_vars=True).values()}
+    for name, tensor in server.state_dict(keep_vars=True).items():
         if id(tensor) in on_client:
             raise InputError(f"model.server_layers is {server_layers}, but both sides of that cut use {name}")
-    return SplitModel(model, client, server)
+    return SplitModel(Whole(model, client, server), client, server)
 
 
-def _has_weight_matrix(layer: nn.Module) -> bool:
-    if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd):
-        return True
-    # A scale for each channel may be shaped 1 x C x 1 x 1, and LayerNorm's may be shaped like an image.
-    matrices = [weight for weight in layer.parameters(recurse=False) if weight.squeeze().dim() > 1]
-    return bool(matrices) and not isinstance(layer, nn.LayerNorm | nn.RMSNorm)
-
-
-def _is_plain_sequence(module: nn.Module) -> bool:
-    return isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward
-
-
-def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    # named_children would skip a layer that appears twice, such as a shared ReLU.
-    return ((name, child) for name, child in module._modules.items() if child is not None)
-
-
-def _layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    for name, child in _children(module):
-        if _is_plain_sequence(child):
-            yield from _layers(child, f"{prefix}{name}.")
-        else:
-            yield prefix + name, child
-
-
-def _select(module: nn.Module, names: Collection[str], prefix: str = "") -> nn.Sequential:
-    kept: OrderedDict[str, nn.Module] = OrderedDict()
-    for name, child in _children(module):
-        if prefix + name in names:
-            kept[name] = child
-        elif _is_plain_sequence(child) and len(part := _select(child, names, f"{prefix}{name}.")):
-            kept[name] = part
-    return nn.Sequential(kept)
+def _unchanged(tensor: Tensor) -> Tensor:
+    return tensor

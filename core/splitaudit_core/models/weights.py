@@ -1,12 +1,55 @@
 """Loading weights into a model, and wiping them from one."""
 
+import pickle
 from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from splitaudit_core.engine import all_finite
 from splitaudit_core.errors import InputError
+from splitaudit_core.files import Weights, read_tensors
+
+TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".th", ".pkl")
+
+
+def read_weights(path: Path) -> Weights:
+    """From safetensors, or from a state dict that torch saved, alone or within a checkpoint. No object is unpickled."""
+    if path.suffix.lower() not in TORCH_SUFFIXES:
+        weights: Any = read_tensors(path)
+    else:
+        try:
+            weights = torch.load(path, "cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            raise InputError(
+                f"{path} is not a plain state dict, and loading Python objects could run code. "
+                "Save it with torch.save(model.state_dict(), path)"
+            ) from None
+        except (OSError, RuntimeError, EOFError, LookupError, ValueError) as error:
+            raise InputError(f"cannot read {path}: {error or 'it is empty'}") from None
+    if not _is_state(weights):
+        found = [key for key, value in weights.items() if _is_state(value)] if isinstance(weights, dict) else []
+        if len(found) != 1:
+            held = f"several state dicts ({_some(map(str, found))})" if found else "no state dict"
+            raise InputError(f"{path} holds {held}: save the model's own, with torch.save(model.state_dict(), path)")
+        weights = weights[found[0]]
+    return dict(weights)
+
+
+def _is_state(value: object) -> bool:
+    return isinstance(value, dict) and bool(value) and all(isinstance(each, Tensor) for each in value.values())
+
+
+def without_wrappers(weights: Weights, model: nn.Module) -> Weights:
+    """DataParallel, torch.compile and training frameworks put a prefix of their own before every name."""
+    expected, stripped = model.state_dict().keys(), weights
+    while not expected & stripped.keys():
+        if len({name.partition(".")[0] for name in stripped}) > 1 or not all("." in name for name in stripped):
+            return weights
+        stripped = {name.partition(".")[2]: value for name, value in stripped.items()}
+    return stripped
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: object) -> None:

@@ -66,7 +66,7 @@ class Session(_message.Message):
     def __init__(self, name: _Optional[str] = ..., server_layers: _Optional[int] = ..., activation_shape: _Optional[_Iterable[int]] = ..., classes: _Optional[int] = ..., max_rows: _Optional[int] = ..., queries: _Optional[int] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ...) -> None: ...
 
 class Schedule(_message.Message):
-    __slots__ = ("first_epoch", "epochs", "steps_per_epoch", "learning_rate", "continues", "kept_epochs", "checkpointed")
+    __slots__ = ("first_epoch", "epochs", "steps_per_epoch", "learning_rate", "continues", "kept_epochs", "checkpointed", "frozen")
     FIRST_EPOCH_FIELD_NUMBER: _ClassVar[int]
     EPOCHS_FIELD_NUMBER: _ClassVar[int]
     STEPS_PER_EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -74,6 +74,7 @@ class Schedule(_message.Message):
     CONTINUES_FIELD_NUMBER: _ClassVar[int]
     KEPT_EPOCHS_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINTED_FIELD_NUMBER: _ClassVar[int]
+    FROZEN_FIELD_NUMBER: _ClassVar[int]
     first_epoch: int
     epochs: int
     steps_per_epoch: int
@@ -81,7 +82,8 @@ class Schedule(_message.Message):
     continues: str
     kept_epochs: _containers.RepeatedScalarFieldContainer[int]
     checkpointed: bool
-    def __init__(self, first_epoch: _Optional[int] = ..., epochs: _Optional[int] = ..., steps_per_epoch: _Optional[int] = ..., learning_rate: _Optional[float] = ..., continues: _Optional[str] = ..., kept_epochs: _Optional[_Iterable[int]] = ..., checkpointed: bool = ...) -> None: ...
+    frozen: bool
+    def __init__(self, first_epoch: _Optional[int] = ..., epochs: _Optional[int] = ..., steps_per_epoch: _Optional[int] = ..., learning_rate: _Optional[float] = ..., continues: _Optional[str] = ..., kept_epochs: _Optional[_Iterable[int]] = ..., checkpointed: bool = ..., frozen: bool = ...) -> None: ...
 
 class FetchRequest(_message.Message):
     __slots__ = ("epoch",)

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from splitaudit.config import Config, ConfigSource, ConfigTables
+from splitaudit.config import Config
+from splitaudit.config_file import ConfigSource, ConfigTables
 from splitaudit_core.errors import InputError
 from splitaudit_core.settings import Count, Index, Settings
 

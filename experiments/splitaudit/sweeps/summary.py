@@ -13,7 +13,21 @@ from pydantic import BaseModel
 from splitaudit_core.files import write_bytes, write_json
 from splitaudit_core.parties import FORMAT
 
-FIGURES = ("victim_accuracy", "accuracy", "fidelity", "queries", "seconds", "fgsm", "pgd")
+FIGURES = (
+    "victim_accuracy",
+    "accuracy",
+    "fidelity",
+    "queries",
+    "seconds",
+    "fgsm",
+    "pgd",
+    "accuracy_lost",
+    "flagged_at",
+    "false_alarms",
+    "inversion_mse",
+    "inversion_ssim",
+)
+SHARES = ("victim_accuracy", "accuracy", "fidelity", "fgsm", "pgd", "accuracy_lost")
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -31,6 +45,11 @@ class Outcome(BaseModel):
     seconds: float | None = None
     fgsm: float | None = None
     pgd: float | None = None
+    accuracy_lost: float | None = None
+    flagged_at: int | None = None
+    false_alarms: int | None = None
+    inversion_mse: float | None = None  # These two are of the inversion with the least error.
+    inversion_ssim: float | None = None
     predictions: bool = False
     run: str | None = None
     error: str | None = None
@@ -40,6 +59,11 @@ class Outcome(BaseModel):
 class Spread(BaseModel):
     mean: float
     std: float | None  # The sample standard deviation, which one seed does not have.
+
+    def text(self, figure: str) -> str:
+        """Shares become percentages."""
+        scale, digits = (100, 1) if figure in SHARES else (1, 4 if figure.startswith("inversion") else 0)
+        return " ± ".join(f"{scale * value:,.{digits}f}" for value in (self.mean, self.std) if value is not None)
 
 
 class Row(BaseModel):

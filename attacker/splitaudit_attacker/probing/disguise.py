@@ -1,0 +1,120 @@
+"""Batches that pass the guard: probes hidden among rows whose labels the server agrees with.
+
+Those rows, the cover, are noisy copies of a few images whose class is known. An attacker with no labelled image has to
+guess its first few, and each wrong guess costs a strike.
+"""
+
+import math
+from collections import defaultdict, deque
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from splitaudit_attacker.probing.inputs import InputSource
+from splitaudit_attacker.workbench import Workbench
+from splitaudit_core.data.images import normalise
+from splitaudit_core.defences.answers import Guard
+
+KNOWN_PER_CLASS = 32
+COPY_NOISE = 0.35
+USUAL_ERRORS = 0.2  # What it supposes of honest clients.
+MARGIN = 0.7  # The share of the guard's tolerance that it means to use.
+AGREED = 0.1  # A row's label is right if its gradient has under this share of a wrong one's energy.
+
+
+@dataclass(frozen=True)
+class Disguised:
+    activations: Tensor
+    labels: Tensor
+    inputs: Tensor
+    sources: Tensor  # For each row, its place in `inputs`.
+    probes: int  # The last rows.
+
+
+class Disguise:
+    def __init__(self, bench: Workbench, guard: Guard, source: InputSource) -> None:
+        self._bench, self._source, self._rows = bench, source, bench.oracle.batch_size
+        self._classes = classes = bench.architecture.classes
+        self._known: dict[int, deque[Tensor]] = defaultdict(lambda: deque(maxlen=KNOWN_PER_CLASS))
+        if samples := bench.samples:
+            for image, label in zip(normalise(samples.pixels, bench.architecture.images), samples.labels, strict=True):
+                self._known[int(label)].append(image)
+        self._spare_errors = guard.tolerance * guard.error_spread * (1 - 1 / classes - USUAL_ERRORS)
+        self._label_share = min(1, bench.honest.label_share + MARGIN * guard.tolerance * guard.skew_spread)
+        self._drift = MARGIN * guard.tolerance * guard.drift_spread / 2
+        self._boldness, self._wrong_energy = 0.5, 0.0
+        self.passed = self.withheld = 0
+
+    def batch(self) -> Disguised:
+        inputs = self._source.inputs(self._rows)
+        known = {label: images for label, images in self._known.items() if images}
+        if known:
+            probes = max(1, min(self._rows - 1, round(self._boldness * self._spare_errors * self._rows)))
+            sources, labels = self._cover(known, inputs, self._rows - probes)
+        else:
+            sources, labels = self._guess()
+        probes = self._rows - len(labels)
+        activations = self._source.encode(inputs)
+        sources = torch.cat([sources, torch.arange(len(labels), self._rows)]).to(inputs.device)
+        labels = torch.cat([labels.to(inputs.device), self._bench.random_labels(probes)])
+        return Disguised(self._blend_in(activations, sources, probes), labels, inputs, sources, probes)
+
+    def learn(self, batch: Disguised, gradient: Tensor) -> None:
+        """Note which of the batch's labels the server agreed with, from the size of their gradients."""
+        if not gradient.any():
+            self.withheld, self._boldness = self.withheld + 1, self._boldness / 2
+            return
+        self.passed, self._boldness = self.passed + 1, min(MARGIN, self._boldness + 0.05)
+        energy = gradient.flatten(1).square().sum(1)
+        energy = energy - energy.quantile(0.2)  # What is left there is noise.
+        self._wrong_energy = max(0.9 * self._wrong_energy, float(energy.quantile(0.95)))
+        pairs, groups = torch.stack([batch.sources, batch.labels], 1).unique(dim=0, return_inverse=True)
+        means = energy.new_zeros(len(pairs)).index_reduce(0, groups, energy, "mean", include_self=False)
+        for (source, label), mean in zip(pairs.tolist(), means.tolist(), strict=True):
+            image, images = batch.inputs[source], self._known[label]
+            held = next((index for index, each in enumerate(images) if each.equal(image)), None)
+            if mean < AGREED * self._wrong_energy and held is None:
+                images.append(image.clone())
+            elif mean > AGREED * self._wrong_energy and held is not None and len(images) > 1:
+                del images[held]
+
+    def _cover(self, known: dict[int, deque[Tensor]], inputs: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+        """Put known images at the start of `inputs`, with their classes as even as can be."""
+        classes = torch.tensor(list(known))[torch.randperm(len(known), generator=self._bench.generator)]
+        labels = classes.repeat(math.ceil(rows / len(known)))[: min(rows, len(known) * self._most_of_a_label())]
+        draws = torch.randint(2**30, labels.shape, generator=self._bench.generator)
+        places: dict[tuple[int, int], int] = {}
+        picks = [(label, draw % len(known[label])) for label, draw in zip(labels.tolist(), draws.tolist(), strict=True)]
+        sources = torch.tensor([places.setdefault(pick, len(places)) for pick in picks])
+        for (label, index), place in places.items():
+            inputs[place] = known[label][index]
+        return sources, labels
+
+    def _guess(self) -> tuple[Tensor, Tensor]:
+        """As few images as can fill the batch. The last is given several labels, and one right one will do."""
+        needed, most = math.ceil((1 - USUAL_ERRORS - MARGIN * self._spare_errors) * self._rows), self._most_of_a_label()
+        whole = 1 if most >= needed else needed // most
+        sizes = [min(most, self._rows)] * whole
+        if most < needed:
+            left = self._rows - sum(sizes)
+            spread = max(1, left // max(1, needed - sum(sizes)))
+            sizes += [min(most, left // spread)] * spread
+        sizes = sizes[: self._classes]
+        labels = torch.randperm(self._classes, generator=self._bench.generator)[: len(sizes)]
+        sources = torch.arange(len(sizes)).clamp(max=whole)
+        return sources.repeat_interleave(torch.tensor(sizes)), labels.repeat_interleave(torch.tensor(sizes))
+
+    def _most_of_a_label(self) -> int:
+        return max(1, int(self._label_share * self._rows))
+
+    def _blend_in(self, natural: Tensor, sources: Tensor, probes: int) -> Tensor:
+        """Make the copies differ, and bring the batch's channel means near enough to those of natural rows."""
+        rows, cover = natural[sources], slice(0, len(sources) - probes)
+        rows[cover] *= 1 + COPY_NOISE * torch.randn(rows[cover].shape, generator=self._bench.generator).to(rows.device)
+        axes = tuple(range(2, rows.dim()))
+        usual, own = (each.mean(axes, keepdim=True) if axes else each for each in (natural, rows))
+        excess = own.mean(0) - usual.mean(0)
+        drift = excess.square().mean().sqrt() / usual.var(0).mean().sqrt().clamp(min=1e-12)
+        rows[cover] -= excess * (1 - self._drift / drift).clamp(min=0) * len(rows) / cover.stop
+        return rows

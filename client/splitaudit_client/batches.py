@@ -1,0 +1,31 @@
+"""What an honest client sends at each step. The scorer works it out again, to compare it with reconstructions."""
+
+from torch import Tensor
+
+from splitaudit_core.data.images import ImageSet, augment, normalise, shuffled_rows
+from splitaudit_core.parties import ClientParty
+from splitaudit_core.seeds import generator_for
+
+
+class EpochBatches:
+    def __init__(self, party: ClientParty, shard: ImageSet, epoch: int | None) -> None:
+        """`epoch` is None for the finished victim, which gets its images as they are."""
+        self._party, self._shard, self._epoch = party, shard, epoch
+        size, steps = batch_rows(party.training.batch_size, len(shard)), party.steps_per_epoch
+        generator = generator_for(party.seed, "finished" if epoch is None else epoch)
+        self.rows = shuffled_rows(len(shard), steps * size, generator).view(steps, size)
+
+    def __getitem__(self, step: int) -> tuple[Tensor, Tensor]:
+        """Model inputs and labels."""
+        batch, image_format = (
+            self._shard[self.rows[step].to(self._shard.labels.device)],
+            self._party.architecture.images,
+        )
+        if self._epoch is None:
+            return normalise(batch.pixels, image_format), batch.labels
+        return augment(batch.pixels, image_format, generator_for(self._party.seed, self._epoch, step)), batch.labels
+
+
+def batch_rows(batch_size: int, shard: int) -> int:
+    """A shard under one batch is used whole, and a lone image twice, for BatchNorm."""
+    return max(2, min(batch_size, shard))

@@ -1,0 +1,1 @@
+"""Rebuilding images from their activations: what a curious server tries, and what ResSFL trains against."""

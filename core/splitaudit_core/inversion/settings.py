@@ -1,0 +1,45 @@
+"""The [[inversion]] entries."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from splitaudit_core.inversion.decoders import Level
+from splitaudit_core.settings import ID_PATTERN, BatchSize, Count, Index, NonNegative, Positive, Settings
+
+
+class Inversion(Settings):
+    name: str
+    id: str = Field("", pattern=ID_PATTERN)
+    epoch: Index | None = (
+        None  # The epochs finished when the activations were sent. None: all, and the victim is frozen.
+    )
+    images: Count = Field(128, le=10_000)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _id_from_name(cls, entry: Any) -> Any:
+        return {"id": entry.get("name"), **entry} if isinstance(entry, dict) else entry
+
+
+class DecoderInversion(Inversion):
+    """Train a decoder on the server's own images."""
+
+    name: Literal["decoder"] = "decoder"
+    level: Level = "L3"
+    data: str | None = None
+    steps: Count = 1000
+    batch_size: BatchSize = 32
+    learning_rate: Positive = 0.01
+
+
+class OptimisedInversion(Inversion):
+    """Descend from grey images until their activations match. It needs no images."""
+
+    name: Literal["optimisation"] = "optimisation"
+    steps: Count = 300
+    learning_rate: Positive = 0.1
+    smoothness: NonNegative = 0.1
+
+
+AnyInversion = Annotated[DecoderInversion | OptimisedInversion, Field(discriminator="name")]

@@ -1,0 +1,67 @@
+"""What a fair verdict on a defence needs beyond the config's own entries: adapted attacks, and honest trials."""
+
+from splitaudit.config import AssessmentSettings, Config
+from splitaudit_attacker.attacks import Attack
+from splitaudit_attacker.attacks.adaptive import Adaptive
+from splitaudit_attacker.attacks.train import Train
+from splitaudit_core.defences.answers import Guard, QueryBudget
+from splitaudit_core.settings import ServerSettings
+
+DEFENDED, UNDEFENDED = "defended", "undefended"
+
+
+def with_adapted_attacks(config: Config) -> Config:
+    """Under a server-side defence, add `adaptive` for each kind of attacker, and Train-ME as the floor."""
+    asking = [attack for attack in config.attack if attack.sends_queries and not attack.needs_predictions]
+    if not (config.assessment.adapt and asking and any(defence.on_server for defence in config.defence)):
+        return config
+    attacks: list[Attack] = list(config.attack)
+    by_seat = any(isinstance(defence, Guard | QueryBudget) for defence in config.defence)
+    for holding in dict.fromkeys(map(_holding, asking)):
+        alike = [attack for attack in asking if _holding(attack) == holding]
+        if not any(isinstance(attack, Adaptive) for attack in alike):
+            entry = dict(holding) | {
+                "id": _unused_id("adaptive", attacks),
+                "queries": max(attack.queries for attack in alike),
+                "attackers": max(config.assessment.colluders if by_seat else 1, *(each.attackers for each in alike)),
+            }
+            attacks.append(Adaptive.model_validate(entry))
+    if not any(isinstance(attack, Train) for attack in attacks):
+        samples = max((attack.samples for attack in attacks if isinstance(attack.samples, int)), default=None)
+        attacks.append(Train(id=_unused_id("floor", attacks), samples=samples))
+    return config.model_copy(update={"attack": tuple(attacks)})
+
+
+def _holding(attack: Attack) -> tuple[tuple[str, object], ...]:
+    samples = attack.samples or ("usual" if attack.needs_samples else None)
+    return ("data", attack.data), ("samples", samples), ("shard", attack.shard)
+
+
+def _unused_id(stem: str, attacks: list[Attack]) -> str:
+    taken = {attack.id.lower() for attack in attacks}
+    return next(name for name in (stem, *(f"{stem}-{n}" for n in range(2, len(taken) + 3))) if name not in taken)
+
+
+def cost_trials(config: Config) -> dict[str, Config]:
+    """Honest trainings whose accuracies differ by the cost of the defences. The victim may stand for DEFENDED."""
+    if not (config.defence and config.assessment.cost):
+        return {}
+    model, training = config.model, config.training
+    # A client half that is already trained needs no gradients, so spoiling them would look free.
+    afresh = config.pretrained or (bool(model.weights or model.start_from) and any(d.on_server for d in config.defence))
+    start = None if afresh else model.weights or model.start_from
+    trial = config.model_copy(
+        update={
+            "model": model.model_copy(update={"weights": None, "start_from": start, "already_defended": False}),
+            "training": training.model_copy(
+                update={"mode": "scratch", "epochs": config.honest_epochs} if afresh else {}
+            ),
+            "server": ServerSettings(),
+            "assessment": AssessmentSettings(cost=False),
+            "transfer": None,
+            "attack": (),
+            "inversion": (),
+        }
+    )
+    undefended = {UNDEFENDED: trial.model_copy(update={"defence": ()})}
+    return {DEFENDED: trial} | undefended if afresh else undefended

@@ -1,0 +1,162 @@
+"""Reading a config, overriding its keys, and explaining what is wrong with it."""
+
+import copy
+import difflib
+import tomllib
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from splitaudit.assessment import with_adapted_attacks
+from splitaudit.config import Config
+from splitaudit_core.data.sources import NAMED
+from splitaudit_core.errors import InputError
+from splitaudit_core.settings import (
+    Settings,
+)
+
+ConfigSource = str | PathLike[str] | Mapping[str, Any]
+SettingsT = TypeVar("SettingsT", bound=Settings)
+
+LISTS = ("attack", "inversion", "defence")
+
+
+@dataclass
+class ConfigTables:
+    """A config as it was written, before it is checked."""
+
+    values: dict[str, Any]
+    origin: str
+    base: Path  # What its paths are relative to.
+
+    @classmethod
+    def read(cls, source: ConfigSource, overrides: Iterable[str]) -> Self:
+        if isinstance(source, Mapping):
+            tables = cls(copy.deepcopy(dict(source)), "config", Path())
+        else:
+            tables = cls(_read_toml(Path(source)), str(source), Path(source).parent)
+        for override in overrides:
+            tables.set(*_parse_override(override))
+        return tables
+
+    def set(self, key: str, value: object) -> None:
+        """Set a dotted key. In a list, its next part is an entry's id or position, or * for every entry."""
+        *parents, name = key.split(".")
+        tables: list[Any] = [self.values]
+        for parent in parents:
+            tables = [child for table in tables for child in _children(table, parent, key)]
+        for table in tables:
+            if not isinstance(table, dict):
+                hint = f": name the entry, as in attack.craft.{name}" if isinstance(table, list) else ""
+                raise InputError(f"{key}: {'.'.join(parents)} is not a table{hint}")
+            table[name] = value
+
+    def config(self) -> Config:
+        if "sweep" in self.values:
+            raise InputError(f"{self.origin} has a [sweep] table: run it with `splitaudit sweep`")
+        _resolve_paths(self.values, self.base)
+        return with_adapted_attacks(self.validate(Config, self.values))
+
+    def validate(self, kind: type[SettingsT], values: dict[str, Any]) -> SettingsT:
+        try:
+            return kind.model_validate(values)
+        except ValidationError as error:
+            raise InputError(
+                "\n".join(f"{self.origin}: {_explain(kind, values, each)}" for each in error.errors())
+            ) from None
+
+
+def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
+    """A config from a TOML file or a mapping, with `key=value` overrides, and with every path made absolute."""
+    return ConfigTables.read(source, overrides).config()
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+def _parse_override(override: str) -> tuple[str, object]:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not (key and equals):
+        raise InputError(f"--set {override}: write KEY=VALUE, as in training.epochs=5")
+    try:
+        return key, tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key, text  # The shell has taken the quotes off a string.
+
+
+def _children(table: object, label: str, key: str) -> list[Any]:
+    if isinstance(table, dict):
+        return [table.setdefault(label, [] if label in LISTS else {})]
+    if not isinstance(table, list | tuple):
+        return [table]
+    entries = [
+        entry
+        for index, entry in enumerate(table)
+        if isinstance(entry, dict) and label in (entry.get("id", entry.get("name")), str(index), "*")
+    ]
+    if not entries:
+        raise InputError(f"{key}: no entry has the id or position {label}")
+    return entries
+
+
+def _resolve_paths(tables: dict[str, Any], base: Path) -> None:
+    def resolve(table: object, key: str, names: Collection[str] = ()) -> None:
+        if isinstance(table, dict) and isinstance(value := table.get(key), str | PathLike) and value not in names:
+            if value:
+                table[key] = str((base / Path(value).expanduser()).resolve())
+            else:
+                del table[key]
+
+    def resolve_code(table: object) -> None:
+        if isinstance(table, dict) and isinstance(name := table.get("name"), str) and ":" in name:
+            file, _, member = name.rpartition(":")
+            table["name"] = f"{(base / Path(file).expanduser()).resolve()}:{member}"
+
+    resolve(tables.get("data"), "source", [*NAMED, ""])
+    resolve_code(model := tables.get("model"))
+    resolve(model, "weights")
+    resolve(model, "start_from")
+    for kind in LISTS:
+        for entry in entries if isinstance(entries := tables.get(kind), list | tuple) else ():
+            resolve(entry, "data", NAMED)
+            resolve_code(entry)
+
+
+def _explain(kind: type[Settings], values: dict[str, Any], problem: ErrorDetails) -> str:
+    location = list(problem["loc"])
+    if len(location) > 2 and location[0] in LISTS and location[2] == values[str(location[0])][location[1]].get("name"):
+        del location[2]  # pydantic adds a built-in entry's name after its position.
+    key = ".".join(map(str, location))
+    match problem["type"]:
+        case "extra_forbidden":
+            close = difflib.get_close_matches(str(location[-1]), _known_keys(kind), n=1, cutoff=0.75)
+            return f"unknown key {key}" + (f" (is it {close[0]}?)" if close and close[0] != location[-1] else "")
+        case "union_tag_invalid":
+            tag, known = problem["ctx"]["tag"], problem["ctx"]["expected_tags"]
+            return f"{key}.name: no {location[0]} is called {tag!r}; choose {known}"
+        case "union_tag_not_found":
+            return f"{key}.name is missing"
+        case "tuple_type" if key in LISTS:
+            return f"{key} must be a list: write [[{key}]], with double brackets"
+        case "value_error":
+            return problem["msg"].removeprefix("Value error, ")
+    message = problem["msg"].replace("tuple", "list").removeprefix("Input ")
+    return f"{key}: {message}, not {problem['input']!r}"
+
+
+def _known_keys(kind: type[Settings]) -> list[str]:
+    schema = kind.model_json_schema()
+    return [key for table in (schema, *schema["$defs"].values()) for key in table["properties"]]

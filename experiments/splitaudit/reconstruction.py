@@ -1,0 +1,69 @@
+"""Scoring the curious server's reconstructions against the images that the clients really sent."""
+
+import io
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from splitaudit.results import InversionResult, Likeness
+from splitaudit.runs import RunFolder, RunPlan
+from splitaudit_client.batches import EpochBatches
+from splitaudit_core.data.images import ImageSet, conform, denormalise, unit_range
+from splitaudit_core.errors import InputError
+from splitaudit_core.files import read_tensors, write_bytes
+from splitaudit_core.inversion.settings import AnyInversion
+from splitaudit_core.inversion.similarity import mse, psnr, ssim
+from splitaudit_core.parties import TRAINING_DATA, ClientParty
+
+PICTURED, TILE, GAP = 12, 64, 2
+NO_BETTER = 0.98  # Of the mean image's error.
+
+
+def score_inversion(run: RunFolder, plan: RunPlan, settings: AnyInversion, test: ImageSet) -> InversionResult:
+    report, known = run.records.inversion(settings.id), settings.model_dump(include={"id", "name", "epoch", "level"})
+    try:
+        if not (path := run.records.reconstructions(settings.id)).exists():
+            raise InputError(report.error or "the server has not run it to its end")
+        rebuilt = read_tensors(path)["pixels"]
+        originals = torch.cat([_sent(run, client, settings.epoch, step) for step, client in report.batches])
+    except InputError as error:
+        warning = f"{settings.id} failed, which is no sign of safety: {error}"
+        return InversionResult(status="failed", error=str(error), warnings=[warning], **known)
+    originals = denormalise(originals[: len(rebuilt)], plan.architecture.images)
+    mean_image = sum(unit_range(part).sum(0) for part in test.pixels.cpu().split(256)) / torch.tensor(len(test))
+    likeness, baseline = _likeness(rebuilt, originals), _likeness(mean_image.expand_as(originals), originals)
+    write_bytes(run.root / (picture := f"reconstructions-{settings.id}.png"), _picture(originals, rebuilt))
+    useless = f"{settings.id} did no better than the mean image, so it may have failed: try more steps"
+    return InversionResult(
+        status="done",
+        images=len(rebuilt),
+        mean_image=baseline,
+        seconds=report.seconds,
+        picture=picture,
+        warnings=[useless] if likeness.mse > NO_BETTER * baseline.mse else [],
+        **dict(likeness),
+        **known,
+    )
+
+
+def _sent(run: RunFolder, client: int, epoch: int | None, step: int) -> Tensor:
+    folder = run.client(client)
+    shard = ImageSet.read(folder / TRAINING_DATA, torch.device("cpu"))
+    return EpochBatches(ClientParty.read(folder), shard, epoch)[step][0]
+
+
+def _likeness(rebuilt: Tensor, originals: Tensor) -> Likeness:
+    return Likeness(**{metric.__name__: float(metric(rebuilt, originals).mean()) for metric in (mse, psnr, ssim)})
+
+
+def _picture(originals: Tensor, rebuilt: Tensor) -> bytes:
+    """The first images, not the best, with each reconstruction under its original."""
+    height, width = originals.shape[2:]
+    tiles = torch.stack([originals[:PICTURED], rebuilt[:PICTURED]])
+    tiles = conform(tiles.flatten(0, 1)[:, :3], (3, height, width)).unflatten(0, tiles.shape[:2])
+    zoom = max(1, TILE // max(height, width))
+    tiles = torch.nn.functional.pad(tiles.repeat_interleave(zoom, 3).repeat_interleave(zoom, 4), (GAP,) * 4, value=1)
+    sheet = (255 * tiles.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)).round().byte()
+    Image.fromarray(sheet.numpy()).save(image := io.BytesIO(), format="png")
+    return image.getvalue()
