@@ -4,13 +4,14 @@ from benchmarks.rig import Rig, Tables, heading, row
 from splitaudit.config_file import load_config
 from splitaudit.results import Results
 from splitaudit_attacker.attacks import Attack
+from splitaudit_attacker.fitting import FITTING
 from splitaudit_core.journal import Journal
 
 # Their code's cost at 100,000 queries, in images of the plain training loop, extrapolated from a few steps of each.
 AUTHORS_COST = {"craft": 0.84e6, "gan": 3.2e6, "gm": 29e6, "train": 0.31e6, "softtrain": 13 * 0.31e6}
 SHORT_QUERIES, SHORT_STEPS = 2560, 12  # Whole batches for every attack.
 CLASSES = 10
-FITTING, CACHING = "fitting the surrogate", "caching activations"
+CACHING = "caching activations"
 
 
 def measure(rig: Rig) -> None:

@@ -37,7 +37,7 @@ def _peaks_by_epoch(rig: Rig, config: Tables) -> dict[int, float]:
     with subprocess.Popen([sys.executable, "-c", LAUNCHER, json.dumps(config), out]) as launcher:
         while launcher.poll() is None:
             with suppress(psutil.Error):
-                family = [parent := psutil.Process(launcher.pid), *parent.children()]
+                family = [parent := psutil.Process(launcher.pid), *parent.children(recursive=True)]
                 size = sum(process.memory_full_info().pss for process in family) / 1e9
                 epoch = len(path.read_bytes().splitlines()) if (path := out / "server" / METRICS).exists() else 0
                 peaks[epoch] = max(size, peaks.get(epoch, 0))

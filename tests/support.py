@@ -179,7 +179,7 @@ def refusal(pending):
 def child_named(process, text):
     for child in descendants(process):
         with suppress(psutil.NoSuchProcess):
-            if any(text in word for word in child.cmdline()):
+            if text in " ".join(child.cmdline()):
                 return child
     return None
 

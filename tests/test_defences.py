@@ -27,7 +27,9 @@ from support import (
     train_in_threads,
 )
 
-GRADIENT = torch.randn(64, 8, 6, 6, generator=torch.Generator().manual_seed(0)) * torch.rand(64, 1, 1, 1)
+GRADIENT = torch.randn(64, 8, 6, 6, generator=torch.Generator().manual_seed(7)) * torch.linspace(0.1, 1, 64).view(
+    -1, 1, 1, 1
+)
 CLIENT_SIDE = ["l1", "bottleneck", "laplace-noise", "dropout", "top-k", "distance-correlation"]
 RIVALS = [{"name": name, "warm_up_steps": 2} for name in ("ressfl", "adversarial-noise")]
 
@@ -42,7 +44,9 @@ def spoil(defence, activations):
 
 
 def test_noise_is_in_proportion_to_the_gradient():
-    assert (GradientNoise(scale=3).answer(GRADIENT) - GRADIENT).std() == pytest.approx(3 * float(GRADIENT.std()), rel=0.03)
+    assert (GradientNoise(scale=3).answer(GRADIENT) - GRADIENT).std() == pytest.approx(
+        3 * float(GRADIENT.std()), rel=0.03
+    )
 
 
 def test_clipping_shortens_only_long_rows():

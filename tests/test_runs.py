@@ -34,7 +34,7 @@ def test_stopping_the_command_stops_every_child(config, tmp_path, stop, status):
         children = descendants(process)
         process.send_signal(stop)
         _, errors = process.communicate(timeout=PATIENCE)
-    assert (process.returncode, len(children)) == (status, 2)
+    assert (process.returncode, len(children)) == (status, 3), "the nursery, the server and a client"
     assert "Traceback" not in errors
     wait_until(lambda: all_gone(children))
 

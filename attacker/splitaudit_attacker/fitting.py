@@ -88,7 +88,7 @@ def fit(bench: Workbench, module: nn.Module, examples: Examples, loss: Loss, set
     for layer in module.modules():
         if isinstance(layer, nn.modules.dropout._DropoutNd) and not settings.dropout:
             layer.eval()
-    for step in bench.journal.track("fitting the surrogate", steps):
+    for step in bench.journal.track(FITTING, steps):
         factor = rate_factor(settings.schedule, step, steps, SURROGATE_MILESTONES)
         for group in optimiser.param_groups:
             group["lr"] = group["peak"] * factor

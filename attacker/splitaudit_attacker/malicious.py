@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 
 from splitaudit_attacker.attacks import AnyAttack, Attack, Findings
 from splitaudit_attacker.attacks.train import fall_back
+from splitaudit_attacker.fitting import FITTING
 from splitaudit_attacker.lines import Line
 from splitaudit_attacker.oracle import FROZEN_BATCH, CutOff, open_oracle
 from splitaudit_attacker.probing.transcript import PROBE_FIT, Transcript
@@ -37,6 +38,7 @@ SALVAGE_MEMORY, SALVAGE_STEPS = 1e9, 50
 
 class Report(Findings):
     seconds: float  # From joining to the finished surrogate.
+    fit_seconds: float  # The part of that spent on fitting it.
     memory_gb: float  # The process's peak.
 
 
@@ -53,7 +55,7 @@ def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads:
         ]
         stack.enter_context(connections[0].heartbeat())
         seed_layers(party.seed)
-        surrogate = build_split(party.architecture, folder, engine)
+        surrogate = build_split(party.architecture, folder, engine, attack.surrogate)
         samples, auxiliary = folder / TRAINING_DATA, folder / AUXILIARY_DATA
         sessions = [session for reply in [each.join() for each in connections] if (session := reply()) is not None]
         if len(sessions) < len(connections):
@@ -79,7 +81,13 @@ def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads:
         )
         findings = _run_to_the_end(attack, bench, guard)
         write_tensors(folder / SURROGATE, surrogate.whole.state_dict())
-        report = Report(seconds=round(time.monotonic() - started, 2), memory_gb=_peak_memory_gb(), **dict(findings))
+        fitting = sum(float(line["seconds"]) for line in bench.journal.recorded() if line.get("task") == FITTING)
+        report = Report(
+            seconds=round(time.monotonic() - started, 2),
+            fit_seconds=round(fitting, 2),
+            memory_gb=_peak_memory_gb(),
+            **dict(findings),
+        )
         write_json(folder / REPORT, report.model_dump())
         # Last, so that the server counts an attack as complete only when its surrogate is safe on disk.
         for connection in connections:

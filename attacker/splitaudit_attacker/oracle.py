@@ -60,6 +60,10 @@ class GradientOracle(ABC):
     def finish(self) -> None:
         """Stop querying, and wait until `client_model` has its final weights."""
 
+    def skip_epoch(self) -> None:
+        """Give up this epoch's other turns."""
+        raise RunError("a frozen server has no epochs")
+
     def predict(self, activations: Tensor) -> Tensor:
         """Log-probabilities, at one query a row. Only a frozen server with `server.predictions` gives them."""
         raise RunError("a server that is learning gives no predictions")
@@ -155,6 +159,9 @@ class LiveOracle(GradientOracle):
         self._budgeted_turns = 0
         while self._epoch < self._epochs:
             self._sync()
+
+    def skip_epoch(self) -> None:
+        self._sync()
 
     def _skip_ejected(self) -> None:
         while self._turn < self._turns_per_epoch and self._lines[self._turn % len(self._lines)].ejected:

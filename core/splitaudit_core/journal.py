@@ -23,7 +23,7 @@ class Journal:
             print(json.dumps(metrics), file=file)
 
     def recorded(self) -> Iterator[dict[str, float | str]]:
-        for line in (self._folder / METRICS).read_bytes().splitlines():
+        for line in path.read_bytes().splitlines() if (path := self._folder / METRICS).exists() else ():
             with suppress(ValueError):  # A full disk cuts a line short.
                 yield json.loads(line)
 

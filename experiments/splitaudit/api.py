@@ -6,6 +6,8 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from splitaudit.processes import warm_up
+
 if TYPE_CHECKING:
     from splitaudit.config_file import ConfigSource
     from splitaudit.results import Results
@@ -39,6 +41,7 @@ def run(
         InputError: The config or one of its files is wrong.
         RunError: The server or an honest client failed. An attack that fails is reported in the results instead.
     """
+    warm_up()
     from splitaudit.config_file import load_config
     from splitaudit.experiment import conduct
     from splitaudit.preparation import prepare_run, reopen_run

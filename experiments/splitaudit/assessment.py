@@ -48,11 +48,15 @@ def cost_trials(config: Config) -> dict[str, Config]:
         return {}
     model, training = config.model, config.training
     # A client half that is already trained needs no gradients, so spoiling them would look free.
-    afresh = config.pretrained or (bool(model.weights or model.start_from) and any(d.on_server for d in config.defence))
+    afresh = config.pretrained or (
+        (config.brings_weights or bool(model.start_from)) and any(d.on_server for d in config.defence)
+    )
     start = None if afresh else model.weights or model.start_from
     trial = config.model_copy(
         update={
-            "model": model.model_copy(update={"weights": None, "start_from": start, "already_defended": False}),
+            "model": model.model_copy(
+                update={"weights": None, "start_from": start, "trained": False, "already_defended": False}
+            ),
             "training": training.model_copy(
                 update={"mode": "scratch", "epochs": config.honest_epochs} if afresh else {}
             ),

@@ -2,13 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Annotated, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, InstanceOf, field_validator, model_validator
+from torch import nn
 
 from splitaudit.transfer import TransferSettings
 from splitaudit_attacker.attacks import AnyAttack
+from splitaudit_core.data.folders import ClassOrder
 from splitaudit_core.data.shards import Sharding
+from splitaudit_core.data.sources import Reading
 from splitaudit_core.defences import AnyDefence
 from splitaudit_core.inversion.settings import AnyInversion
 from splitaudit_core.models.architecture import BUILT_IN
@@ -26,12 +29,20 @@ from splitaudit_core.settings import (
     TrainingSettings,
 )
 
+Side = Annotated[Count, Field(le=2048)]
+
 
 class DataSettings(Settings):
     source: str = "digits"
     mean: tuple[Annotated[float, Field(strict=True, ge=0, le=1)], ...] | None = None
     std: tuple[Annotated[Positive, Field(le=1)], ...] | None = None
     augment: tuple[Augmentation, ...] | None = None
+    size: tuple[Side, Side] | None = None
+    stream: Switch | None = None
+    channels: Literal[1, 3] | None = None
+    class_order: ClassOrder | None = None
+    train_images: Count | None = None
+    test_images: Count | None = None
     shards: Sharding = Sharding()
     label_noise: Share = 0.0
 
@@ -40,14 +51,28 @@ class DataSettings(Settings):
     def _one_for_all_channels(cls, value: object) -> object:
         return [value] if isinstance(value, int | float) else value
 
+    @field_validator("size", mode="before")
+    @classmethod
+    def _square(cls, value: object) -> object:
+        return [value, value] if isinstance(value, int) else value
+
 
 class ModelSettings(Settings):
     name: str = "vgg11"
+    module: InstanceOf[nn.Module] | None = Field(None, exclude=True, repr=False)  # From Python, in place of `name`.
     width: Positive = Field(1.0, le=8)
     weights: str | None = None
     start_from: str | None = None
+    trained: Switch = True  # Whether `module` is.
     already_defended: Switch = False
     server_layers: Count = 5
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_the_module(cls, table: Any) -> Any:
+        if isinstance(table, dict) and (module := table.get("module")) is not None:
+            return table | {"name": f"{type(module).__name__}, from Python"}
+        return table
 
 
 class AssessmentSettings(Settings):
@@ -71,14 +96,26 @@ class Config(Settings):
     defence: tuple[AnyDefence, ...] = ()
 
     @property
+    def brings_weights(self) -> bool:
+        given = self.model.module is not None and self.training.mode != "scratch" and not self.model.start_from
+        return bool(self.model.weights) or (given and self.model.trained)
+
+    @property
     def pretrained(self) -> bool:
         """Weights that have not met the client-side defences are trained further, under them."""
-        return (bool(self.model.weights) or self.training.epochs == 0) and not self._unmet_defences()
+        return (self.brings_weights or self.training.epochs == 0) and not self._unmet_defences()
 
     @property
     def honest_epochs(self) -> int:
         """The length of honest training, even where the victim needs none."""
         return self.training.epochs or TrainingSettings().epochs
+
+    @property
+    def reading(self) -> Reading:
+        data, model = self.data, self.model
+        # The order of the classes matters only to a model that has met them.
+        order = data.class_order or (None if model.weights or model.start_from or self.pretrained else "names")
+        return Reading(data.size, data.channels, order, data.train_images, data.test_images, data.stream)
 
     def _unmet_defences(self) -> list[str]:
         return [] if self.model.already_defended else [defence.label for defence in self.defence if defence.on_client]
@@ -127,6 +164,10 @@ class Config(Settings):
                     "leave it out for the finished victim"
                 )
         for attack in self.attack:
+            if attack.surrogate != "same" and (self.model.name != "vgg11" or self.model.server_layers < 2):
+                raise ValueError(
+                    f'attack.{attack.id}.surrogate needs model.name = "vgg11", with 2 or more server_layers'
+                )
             if attack.needs_predictions and not self.server.predictions:
                 raise ValueError(f"attack.{attack.id} asks for predictions, which needs server.predictions = true")
             if mode != "frozen" and attack.start_epoch is not None and attack.start_epoch >= epochs:

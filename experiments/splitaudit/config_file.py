@@ -1,10 +1,9 @@
 """Reading a config, overriding its keys, and explaining what is wrong with it."""
 
-import copy
 import difflib
 import tomllib
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -14,7 +13,7 @@ from pydantic_core import ErrorDetails
 
 from splitaudit.assessment import with_adapted_attacks
 from splitaudit.config import Config
-from splitaudit_core.data.sources import NAMED
+from splitaudit_core.data.named import NAMED
 from splitaudit_core.errors import InputError
 from splitaudit_core.settings import (
     Settings,
@@ -37,7 +36,7 @@ class ConfigTables:
     @classmethod
     def read(cls, source: ConfigSource, overrides: Iterable[str]) -> Self:
         if isinstance(source, Mapping):
-            tables = cls(copy.deepcopy(dict(source)), "config", Path())
+            tables = cls(copy_tables(source), "config", Path())
         else:
             tables = cls(_read_toml(Path(source)), str(source), Path(source).parent)
         for override in overrides:
@@ -56,9 +55,13 @@ class ConfigTables:
                 raise InputError(f"{key}: {'.'.join(parents)} is not a table{hint}")
             table[name] = value
 
+    def copy(self) -> Self:
+        return replace(self, values=copy_tables(self.values))
+
     def config(self) -> Config:
         if "sweep" in self.values:
             raise InputError(f"{self.origin} has a [sweep] table: run it with `splitaudit sweep`")
+        self.values.pop("audit", None)  # So that one file serves both commands.
         _resolve_paths(self.values, self.base)
         return with_adapted_attacks(self.validate(Config, self.values))
 
@@ -69,6 +72,13 @@ class ConfigTables:
             raise InputError(
                 "\n".join(f"{self.origin}: {_explain(kind, values, each)}" for each in error.errors())
             ) from None
+
+
+def copy_tables(value: Any) -> Any:
+    """Tables and lists are copied, but not a model that is among them."""
+    if isinstance(value, Mapping):
+        return {key: copy_tables(each) for key, each in value.items()}
+    return [copy_tables(each) for each in value] if isinstance(value, list | tuple) else value
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
@@ -158,5 +168,5 @@ def _explain(kind: type[Settings], values: dict[str, Any], problem: ErrorDetails
 
 
 def _known_keys(kind: type[Settings]) -> list[str]:
-    schema = kind.model_json_schema()
-    return [key for table in (schema, *schema["$defs"].values()) for key in table["properties"]]
+    schema = kind.model_json_schema(mode="serialization")
+    return [key for table in (schema, *schema.get("$defs", {}).values()) for key in table.get("properties", ())]

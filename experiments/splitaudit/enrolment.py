@@ -84,8 +84,8 @@ def enrol(attack: Attack, config: Config, inputs: Inputs, classes: int, steps_pe
         raise InputError(f"attack.{attack.id} needs at least {least} queries and would get {reachable}: {remedy}")
     seats = tuple(f"attacker-{attack.id}/{index}" for index in range(attack.attackers))
     enrolment = AttackEnrolment(id=attack.id, seats=seats, queries=queries, start_epoch=start_epoch)
-    samples = _samples(attack, config, inputs.dataset(config.data.source))
-    auxiliary = inputs.images(attack.data) if attack.data and attack.takes_images else None
+    samples = _samples(attack, config, inputs.dataset(config))
+    auxiliary = inputs.images(config, attack.data) if attack.data and attack.takes_images else None
     return Attacker(attack, enrolment, reachable, useful, idle, samples, auxiliary)
 
 

@@ -2,8 +2,11 @@
 
 from functools import cache, lru_cache
 
+from torch import Tensor
+
+from splitaudit.config import Config
 from splitaudit.identity import digest
-from splitaudit_core.data.sources import load_dataset, load_images
+from splitaudit_core.data.sources import Dataset, Reading, load_dataset, load_images
 
 SOURCES_IN_MEMORY = 2
 
@@ -12,13 +15,29 @@ class Inputs:
     """Files may change between commands, so each command makes its own."""
 
     def __init__(self) -> None:
-        self.dataset = dataset = lru_cache(SOURCES_IN_MEMORY)(load_dataset)
-        self.images = images = lru_cache(SOURCES_IN_MEMORY)(load_images)
+        self._dataset = dataset = lru_cache(SOURCES_IN_MEMORY)(load_dataset)
+        self._images = images = lru_cache(SOURCES_IN_MEMORY)(load_images)
 
-        def dataset_digest(source: str) -> str:
-            sets = dataset(source).train, dataset(source).test
+        def dataset_digest(source: str, reading: Reading) -> str:
+            sets = dataset(source, reading).train, dataset(source, reading).test
             return digest(part for each in sets for part in (each.pixels, each.labels))
 
-        self.dataset_digest = cache(dataset_digest)
-        self.images_digest = cache(lambda source: digest([images(source)]))
-        self.statistics = cache(lambda source: dataset(source).channel_statistics())
+        self._dataset_digest = cache(dataset_digest)
+        self._images_digest = cache(lambda source, reading: digest([images(source, reading)]))
+        self._statistics = cache(lambda source, reading: dataset(source, reading).channel_statistics())
+
+    def dataset(self, config: Config) -> Dataset:
+        return self._dataset(config.data.source, config.reading)
+
+    def dataset_digest(self, config: Config) -> str:
+        return self._dataset_digest(config.data.source, config.reading)
+
+    def statistics(self, config: Config) -> tuple[list[float], list[float]]:
+        return self._statistics(config.data.source, config.reading)
+
+    def images(self, config: Config, source: str) -> Tensor:
+        """Auxiliary images. A folder's are read at the victim's size."""
+        return self._images(source, Reading(self.dataset(config).shape[1:]))
+
+    def images_digest(self, config: Config, source: str) -> str:
+        return self._images_digest(source, Reading(self.dataset(config).shape[1:]))

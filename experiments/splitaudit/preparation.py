@@ -6,6 +6,7 @@ import platform
 import secrets
 import shutil
 from collections.abc import Iterable
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from splitaudit.population import Population
 from splitaudit.runs import RunFolder, RunPlan
 from splitaudit.victim import Victim, build_victim
 from splitaudit_attacker.attacks import Attack
+from splitaudit_core.data.named import WRITING
 from splitaudit_core.defences import Defence
 from splitaudit_core.engine import Engine
 from splitaudit_core.errors import InputError
@@ -49,13 +51,13 @@ MAX_OWN_IMAGES = 50_000  # For a curious server's decoder.
 MESSAGE_OVERHEAD = 1 << 16
 
 
-def prepare_run(config: Config, out: Path) -> RunPlan:
+def prepare_run(config: Config, out: Path, inputs: Inputs | None = None) -> RunPlan:
     """Check everything first, then write. A folder that holds anything is left alone."""
     run = RunFolder(out)
     if out.exists() and not run.unfinished.exists() and (not out.is_dir() or any(out.iterdir())):
         advice = ", or continue it with --resume" if (out / RunPlan.file_name).exists() else ""
         raise InputError(f"{out} already exists and is never overwritten: choose another --out{advice}")
-    preparation = Preparation(config)
+    preparation = Preparation(config, inputs)
     try:
         out.mkdir(parents=True, exist_ok=True)
         run.unfinished.touch()
@@ -68,13 +70,13 @@ def prepare_run(config: Config, out: Path) -> RunPlan:
     return plan
 
 
-def reopen_run(config: Config, out: Path) -> RunPlan:
+def reopen_run(config: Config, out: Path, inputs: Inputs | None = None) -> RunPlan:
     """The plan of the run in `out`, which must have the same config and inputs. Where none was prepared, prepare it."""
     run = RunFolder(out)
     if run.unfinished.exists() or not (out / RunPlan.file_name).exists():
-        return prepare_run(config, out)
+        return prepare_run(config, out, inputs)
     plan = RunPlan.read(out)
-    if changes := list(differences(plan.identity, Preparation(config).identity)):
+    if changes := list(differences(plan.identity, Preparation(config, inputs).identity)):
         raise InputError(f"cannot resume {out} under a different config: {'; '.join(changes)}")
     if plan.config.network != config.network:
         with occupy(out):
@@ -89,7 +91,7 @@ class Preparation:
 
     def __init__(self, config: Config, inputs: Inputs | None = None) -> None:
         self._config, self._inputs = config, inputs or Inputs()
-        self._dataset = self._inputs.dataset(config.data.source)
+        self._dataset = self._inputs.dataset(config)
         self._victim = build_victim(config, self._dataset)
         self._architecture = Architecture(
             name="own" if self._victim.layout else config.model.name,
@@ -104,7 +106,7 @@ class Preparation:
             enrol(each, config, self._inputs, self._victim.classes, self._clients.steps) for each in config.attack
         ]
         self._own_images = {
-            each.id: self._inputs.images(each.data) if each.data else self._dataset.test.pixels
+            each.id: self._inputs.images(config, each.data) if each.data else self._dataset.test.pixels
             for each in config.inversion
             if isinstance(each, DecoderInversion)
         }
@@ -122,10 +124,10 @@ class Preparation:
         own = [*victim.sources, *(() if loaded else weights)]
         return identify(
             self._config,
-            data=self._inputs.dataset_digest(self._config.data.source),
+            data=self._inputs.dataset_digest(self._config),
             model=digest(own) if victim.layout else self._config.model.name,
             weights=digest(weights if loaded else ()),
-            images=self._inputs.images_digest,
+            images=partial(self._inputs.images_digest, self._config),
         )
 
     def write(self, run: RunFolder) -> RunPlan:
@@ -233,17 +235,16 @@ def _copy_code(folder: Path, entries: Iterable[Attack | Defence]) -> None:
 
 
 def _image_format(config: Config, inputs: Inputs) -> ImageFormat:
-    data, dataset = config.data, inputs.dataset(config.data.source)
+    data, dataset = config.data, inputs.dataset(config)
     channels = dataset.shape[0]
-    measured = inputs.statistics(data.source) if data.mean is None or data.std is None else ([], [])
+    measured = inputs.statistics(config) if data.mean is None or data.std is None else ([], [])
     statistics = {}
     for key, given, fallback in zip(("mean", "std"), (data.mean, data.std), measured, strict=True):
         values = tuple(fallback) if given is None else given
         if len(values) not in (1, channels):
             raise InputError(f"data.{key} has {len(values)} values, but the images have {channels} channels")
         statistics[key] = values * (channels // len(values))
-    # A mirrored digit is not that digit.
-    augment = data.augment if data.augment is not None else ("crop",) if data.source == "digits" else ("crop", "flip")
+    augment = data.augment if data.augment is not None else ("crop",) if data.source in WRITING else ("crop", "flip")
     return ImageFormat(shape=dataset.shape, augment=augment, **statistics)
 
 

@@ -1,16 +1,25 @@
 """Child processes that never outlive their parent."""
 
+import atexit
+import json
 import os
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from multiprocessing.connection import wait
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+from splitaudit_core.errors import RunError
+
+NUMBER = struct.Struct("i")  # The nursery tells of a child's process id, and later of its exit status.
 SUPERVISED = "SPLITAUDIT_SUPERVISED"
 MAX_LAST_WORDS = 4096
 
@@ -25,31 +34,66 @@ ALLOCATOR_ENVIRONMENT = {
 }
 
 
+class _Nursery:
+    def __init__(self) -> None:
+        self.line, far_end = socket.socketpair()
+        with far_end:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "splitaudit.nursery"],
+                env=_environment(),
+                stdin=far_end.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C reaches the parent alone, which then stops its children.
+            )
+        atexit.register(self.process.wait)
+        atexit.register(self.process.kill)
+
+
+_nursery = cache(_Nursery)
+
+
+def warm_up() -> socket.socket:
+    """Start this process's nursery, unless it is running. Called early, its imports overlap the caller's own."""
+    if _nursery().process.poll() is not None:
+        _nursery.cache_clear()
+    return _nursery().line
+
+
+def _environment() -> dict[str, str]:
+    return {**THREAD_ENVIRONMENT, **ALLOCATOR_ENVIRONMENT, **os.environ, SUPERVISED: "1"}
+
+
 class Child:
+    """One `splitaudit` command."""
+
     def __init__(self, name: str, arguments: Sequence[object], log: Path) -> None:
         self.name, self._log = name, log
+        self._status: int | None = None
         log.parent.mkdir(exist_ok=True)
         # The child's standard input. Its closing says that the parent is gone, and an error comes back this way, as a
         # full disk would keep it out of the log.
         self._line, childs_end = socket.socketpair()
-        with log.open("ab") as output, childs_end:
+        self._news, nurserys_end = socket.socketpair()
+        with log.open("ab") as output, childs_end, nurserys_end:
             self._log_start = output.tell()
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "splitaudit", *map(str, arguments)],
-                env={**THREAD_ENVIRONMENT, **ALLOCATOR_ENVIRONMENT, **os.environ, SUPERVISED: "1"},
-                stdin=childs_end.fileno(),
-                stdout=output,
-                stderr=output,
-                start_new_session=True,  # Ctrl-C reaches the parent alone, which then stops its children.
-            )
+            socket.send_fds(warm_up(), [b"."], [each.fileno() for each in (childs_end, output, nurserys_end)])
+        self._pid = self._next_number()
+        if self._pid < 0:
+            raise RunError(f"could not start {name}: the process that forks the parties was killed")
+        request = [list(map(str, arguments)), _environment(), str(Path.cwd())]
+        with suppress(ConnectionError):  # Its status will say what became of it.
+            self._line.sendall(json.dumps(request).encode() + b"\n")
 
     @property
     def status(self) -> int | None:
-        return self._process.poll()
+        if self._status is None and wait([self._news], 0):
+            self._status = self._next_number()
+        return self._status
 
     def failure(self) -> str:
         """Why it exited, in its own last words where it had any."""
-        if (status := self._process.wait()) < 0:
+        if (status := self.status or 0) < 0:
             return f"{self.name} was killed by {signal.Signals(-status).name}"
         with self._log.open("rb") as log:
             log.seek(max(self._log_start, self._log.stat().st_size - MAX_LAST_WORDS))
@@ -58,9 +102,17 @@ class Child:
         return f"{self.name} failed: {lines[-1] if lines else f'exit status {status}'} (see {self._log})"
 
     def stop(self) -> None:
-        self._process.kill()  # Every file that matters is written atomically, so there is nothing to tidy.
-        self._process.wait()
+        if self.status is None:
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)  # Every file that matters is written atomically.
+            self._status = self._next_number()
         self._line.close()
+        self._news.close()
+
+    def _next_number(self) -> int:
+        """A nursery that was killed tells no more, and its children end when their lines are closed."""
+        message = self._news.recv(NUMBER.size)
+        return NUMBER.unpack(message)[0] if message else -signal.SIGKILL
 
 
 class Children(list[Child]):

@@ -34,10 +34,12 @@ class AttackResult(BaseModel):
     victim_accuracy: float | None = None
     queries: int | None = None
     seconds: float | None = None
+    fit_seconds: float | None = None
     memory_gb: float | None = None
     surrogate: str | None = None
     victim: str | None = None
     details: dict[str, int | float | str] = {}  # The attack's own account of its run.
+    curves: dict[str, dict[int, float]] = {}
     transfer: TransferResult | None = None
     flags: list[Flag] = []  # Its seats that the guard flagged.
     error: str | None = None

@@ -1,6 +1,7 @@
 """The scorer: the only party that sees the victim, the surrogates and the test set together."""
 
 import json
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from splitaudit.reconstruction import score_inversion
 from splitaudit.results import Absence, AttackResult, GuardResult, Results, VictimResult, unlearned
 from splitaudit.runs import AttackPlan, RunFolder, RunPlan
 from splitaudit.transfer import Transfer, TransferResult
+from splitaudit_attacker.attacks import Attack
 from splitaudit_attacker.malicious import attack_failure, attack_report
 from splitaudit_core.data.images import ImageSet, normalise
 from splitaudit_core.defences import find
@@ -20,20 +22,21 @@ from splitaudit_core.errors import InputError, RunError
 from splitaudit_core.files import Weights, read_tensors, write_bytes
 from splitaudit_core.journal import METRICS, Journal
 from splitaudit_core.models.architecture import build_split
+from splitaudit_core.models.split import SplitModel
+from splitaudit_core.models.vgg import Variant
 from splitaudit_core.models.weights import load_weights
 from splitaudit_core.parties import SURROGATE
 from splitaudit_core.seeds import seed_layers
 from splitaudit_server.records import GuardReport, attack_session
 
 BATCH = 128
+MAX_CACHE_BYTES = 10**9
 
 
 def score_run(run: RunFolder, plan: RunPlan) -> Results:
     with start_engine(plan.config.compute) as engine:
         scorer = _Scorer(run, plan, engine)
-        attacks = [
-            scorer.attack(attack, entry.name) for attack, entry in zip(plan.attacks, plan.config.attack, strict=True)
-        ]
+        attacks = [scorer.attack(*each) for each in zip(plan.attacks, plan.config.attack, strict=True)]
         inversions = [score_inversion(run, plan, each, scorer.test) for each in plan.config.inversion]
     absences = _absences(run)
     results = Results(
@@ -64,8 +67,7 @@ class _Scorer:
         self._run, self._images, self._journal = run, plan.architecture.images, Journal(run.scorer)
         self._plan, self._engine = plan, engine
         self.test = ImageSet.read(run.test_set, engine.device)
-        self._model = build_split(plan.architecture, run.scorer, engine)
-        self._model.whole.eval().requires_grad_(False)
+        self._model = cache(self._build)
         self._encoded_by: Weights = {}
         self._activations: list[Tensor] = []
         self._victim_labels = self._predict(run.records.victim, "the victim")
@@ -76,19 +78,24 @@ class _Scorer:
             weights=self._publish(run.records.victim, "victim.safetensors"),
         )
 
-    def attack(self, plan: AttackPlan, name: str) -> AttackResult:
+    def _build(self, variant: Variant) -> SplitModel:
+        model = build_split(self._plan.architecture, self._run.scorer, self._engine, variant)
+        model.whole.eval().requires_grad_(False)
+        return model
+
+    def attack(self, plan: AttackPlan, attack: Attack) -> AttackResult:
         try:
             if (queries := self._run.records.queries(plan.id)) is None:
                 raise RunError(attack_failure(self._run.attacker(plan.id)) or "it has not run to its end")
-            figures, warnings = self._measure(plan)
+            figures, warnings = self._measure(plan, attack.surrogate)
             figures |= {"status": "done", "queries": queries}
         except (InputError, RunError, OSError) as error:
             figures = {"status": "failed", "error": str(error)}
             warnings = [f"{plan.id} failed, which is no sign of safety: {error}"]
         known = plan.model_dump(exclude={"warnings"})
-        return AttackResult(name=name, warnings=[*plan.warnings, *warnings], **known, **figures)
+        return AttackResult(name=attack.name, warnings=[*plan.warnings, *warnings], **known, **figures)
 
-    def _measure(self, plan: AttackPlan) -> tuple[dict[str, Any], list[str]]:
+    def _measure(self, plan: AttackPlan, variant: Variant) -> tuple[dict[str, Any], list[str]]:
         folder, warnings = self._run.attacker(plan.id), []
         victim_labels, victim_file = self._victim_labels, self.victim.weights
         if plan.start_epoch is not None:
@@ -96,7 +103,7 @@ class _Scorer:
             victim_labels = self._predict(poisoned, title)
             victim_file = self._publish(poisoned, f"victim-{plan.id}.safetensors")
             warnings = list(unlearned(title, _share(victim_labels, self.test.labels), self.victim.majority_class))
-        labels = self._predict(folder / SURROGATE, plan.id)
+        labels = self._predict(folder / SURROGATE, plan.id, variant)
         report, session = attack_report(folder), attack_session(plan.id, live=plan.start_epoch is not None)
         guard = self._run.records.guard_reports().get(session, GuardReport())
         if len(labels.unique()) == 1 and not guard.suspect:
@@ -111,23 +118,24 @@ class _Scorer:
             "victim": victim_file,
             "flags": [flag for flag in guard.flags if flag.client.startswith(f"{folder.name}/")],
         }
-        return figures | {"transfer": self._transfer(victim_labels, self._run.root / victim_file)}, warnings
+        return figures | {
+            "transfer": self._transfer(self._model(variant).whole, victim_labels, self._run.root / victim_file)
+        }, warnings
 
-    def _transfer(self, victim_labels: Tensor, victim: Path) -> TransferResult | None:
-        """From the surrogate that is loaded now."""
+    def _transfer(self, surrogate: nn.Module, victim_labels: Tensor, victim: Path) -> TransferResult | None:
         settings, right = self._plan.config.transfer, victim_labels == self.test.labels
         if settings is None or not right.any():
             return None
         transfer = Transfer(settings, self.test[right], self._plan.architecture)
-        examples = transfer.craft(self._model.whole, self._engine, self._journal)
-        load_weights(self._model.whole, read_tensors(victim), victim)
-        return transfer.score(self._model.whole, examples)
+        examples = transfer.craft(surrogate, self._engine, self._journal)
+        load_weights(model := self._model("same").whole, read_tensors(victim), victim)
+        return transfer.score(model, examples)
 
     @torch.no_grad()
-    def _predict(self, weights: Path, title: str) -> Tensor:
-        load_weights(self._model.whole, read_tensors(weights), weights)
+    def _predict(self, weights: Path, title: str, variant: Variant = "same") -> Tensor:
+        load_weights((model := self._model(variant)).whole, read_tensors(weights), weights)
         seed_layers("scoring")
-        client = self._model.client.state_dict()
+        client = model.client.state_dict()
         # Most surrogates keep their victim's client half, which is most of the work.
         reusable = all(
             name in self._encoded_by and value.equal(self._encoded_by[name]) for name, value in client.items()
@@ -136,10 +144,15 @@ class _Scorer:
             self._encoded_by, self._activations = {}, []
         labels = []
         for index, start in enumerate(self._journal.track(f"scoring {title}", len(self.test), BATCH)):
-            if not reusable:
-                inputs = normalise(self.test.pixels[start : start + BATCH], self._images)
-                self._activations.append(self._forward(self._model.client, inputs))
-            logits = self._forward(self._model.server, self._activations[index].clone())
+            if index < len(self._activations):
+                activations = self._activations[index]
+            else:
+                activations = self._forward(
+                    model.client, normalise(self.test.pixels[start : start + BATCH], self._images)
+                )
+                if index == len(self._activations) and (index + 1) * activations.nbytes <= MAX_CACHE_BYTES:
+                    self._activations.append(activations)
+            logits = self._forward(model.server, activations.clone())
             if not all_finite(logits):
                 raise RunError(f"{title} has diverged: it gives NaN or infinity on test images")
             labels.append(logits.argmax(1))

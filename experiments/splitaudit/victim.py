@@ -1,8 +1,9 @@
 """The model that a config names, checked against its data before anything starts."""
 
+import copy
 import importlib.util
+import site
 import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from splitaudit.config import Config
 from splitaudit_core.data.sources import Dataset
 from splitaudit_core.errors import InputError
+from splitaudit_core.extensions import describe
 from splitaudit_core.files import Weights
 from splitaudit_core.models.architecture import BUILT_IN, add_defences, pack_layout
 from splitaudit_core.models.split import AFTER_CUT, BEFORE_CUT, SplitModel, split
@@ -22,6 +24,7 @@ from splitaudit_core.models.tracing import programs
 from splitaudit_core.models.weights import load_weights, own_buffers, read_weights, reset_weights, without_wrappers
 from splitaudit_core.seeds import seed_layers
 
+RESHAPE = "data.size and data.channels change their shape"
 USER_MODULE = "splitaudit_user_model"
 
 
@@ -48,11 +51,14 @@ def build_victim(config: Config, dataset: Dataset) -> Victim:
         if builder := BUILT_IN.get(settings.name):
             model: nn.Module = builder(channels=dataset.shape[0], classes=dataset.classes, width=settings.width)
         else:
-            model, layout, sources = _build_own(settings.name, settings.width)
+            model, layout, sources = (
+                _adopt(settings.module) if settings.module is not None else _build_own(settings.name, settings.width)
+            )
             if config.training.mode == "scratch":
                 reset_weights(model)  # `build` may have returned trained weights.
         halves = split(model, settings.server_layers)
-        classes = _count_outputs(halves, dataset)
+        classes = _count_outputs(halves, dataset, trained=config.pretrained or bool(settings.weights))
+        _check_faithful(halves, model, dataset)
         add_defences(halves, config.defence, dataset.shape)
         if path := settings.weights or settings.start_from:
             weights = without_wrappers(read_weights(Path(path)), halves.whole)
@@ -73,6 +79,21 @@ def _as_a_start(model: SplitModel, weights: Weights, *, new_head: bool) -> Weigh
     return kept | {name: own[name] for name in fresh}
 
 
+def _adopt(model: nn.Module) -> tuple[nn.Module, bytes, list[bytes]]:
+    """A copy of a model that was given from Python. Its classes travel by value unless they are installed."""
+    model = copy.deepcopy(model).to("cpu", torch.float32)
+    named = {type(layer).__module__ for layer in model.modules()} - {"__main__"}
+    installed = (sys.prefix, sys.base_prefix, *site.getsitepackages(), site.getusersitepackages())
+    modules = [
+        module
+        for name in sorted(named)
+        if (module := sys.modules.get(name)) and not name.startswith("splitaudit_core.")
+        if not str(vars(module).get("__file__")).startswith(installed)
+    ]
+    programs(model)
+    return model, pack_layout(model, modules), [repr(model).encode()]
+
+
 def _build_own(reference: str, width: float) -> tuple[nn.Module, bytes, list[bytes]]:
     file, _, function = reference.rpartition(":")
     if not file:
@@ -87,10 +108,7 @@ def _build_own(reference: str, width: float) -> tuple[nn.Module, bytes, list[byt
             spec.loader.exec_module(module)
             model = getattr(module, function)(**({} if width == 1 else {"width": width}))
         except (Exception, SystemExit) as error:
-            lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-            where = f"{path}, line {lines[-1]}" if lines else reference
-            problem = f"{type(error).__name__}: {error}".replace(USER_MODULE, path.name)
-            raise InputError(f"model.name: {where}: {problem}") from None
+            raise InputError(f"model.name: {describe(error, path).replace(USER_MODULE, path.name)}") from None
         if not isinstance(model, nn.Module):
             raise InputError(f"model.name: {reference} returned {type(model).__name__}, not a torch.nn.Module")
         if any(map(nn.parameter.is_lazy, model.parameters())):
@@ -133,19 +151,39 @@ def _importing_from(folder: Path) -> Iterator[Callable[[Iterable[str]], dict[str
 
 
 @torch.no_grad()
-def _count_outputs(model: SplitModel, dataset: Dataset) -> int:
+def _count_outputs(model: SplitModel, dataset: Dataset, *, trained: bool) -> int:
     model.whole.eval()
     try:
         activations = model.client(torch.rand(2, *dataset.shape))
         logits = model.server(activations.clone()) if isinstance(activations, Tensor) else None
     except Exception as error:
-        raise InputError(f"model.name: the model cannot take images shaped {dataset.shape}: {error}") from None
+        raise InputError(
+            f"model.name: the model cannot take images shaped {dataset.shape}: {error}. {RESHAPE}"
+        ) from None
     if not isinstance(logits, Tensor) or logits.dim() != 2:
         raise InputError("model.name: one tensor must cross the cut, and the model must return rows x classes logits")
     if (logits >= 0).all() and torch.allclose(logits.sum(1), torch.ones(2)):
         raise InputError("model.name: the model returns probabilities. Remove its softmax, as the server applies one")
     outputs = logits.shape[1]
-    if outputs < dataset.classes or (dataset.renumbered and outputs != dataset.classes):
-        advice = ": number its labels from 0, as the model does" if dataset.renumbered else ""
+    if outputs < dataset.classes or (trained and dataset.renumbered and outputs != dataset.classes):
+        advice = (
+            ': name each class by its output\'s number, and set data.class_order = "numbers"'
+            if dataset.renumbered
+            else ""
+        )
         raise InputError(f"the model has {outputs} outputs, but data.source has {dataset.classes} classes{advice}")
     return outputs
+
+
+@torch.no_grad()
+def _check_faithful(halves: SplitModel, model: nn.Module, dataset: Dataset) -> None:
+    """Tracing follows one path, and leaves out hooks on the modules that it looks into."""
+    images, outputs = torch.randn(2, *dataset.shape), []
+    for version in (model, halves.whole):
+        seed_layers("check")
+        outputs.append(version.eval()(images.clone()))
+    if not torch.allclose(outputs[0], outputs[1], rtol=1e-3, atol=1e-5, equal_nan=True):
+        raise InputError(
+            "model.name: once cut, the model gives other outputs. Move any hook, or Python state that forward changes, "
+            "into a small module of its own, which is never looked into"
+        )

@@ -7,6 +7,7 @@ from pydantic import Field, SerializeAsAny
 from splitaudit_attacker.attacks.adaptive import Adaptive
 from splitaudit_attacker.attacks.base import Attack, Findings
 from splitaudit_attacker.attacks.craft import Craft
+from splitaudit_attacker.attacks.drift import Drift
 from splitaudit_attacker.attacks.emgan import Emgan
 from splitaudit_attacker.attacks.gan import Gan
 from splitaudit_attacker.attacks.gm import GradientMatching
@@ -26,6 +27,7 @@ BuiltIn = Annotated[
     | SoftTrain
     | Naive
     | Emgan
+    | Drift
     | Copycat
     | Knockoff
     | DataFree,

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from splitaudit_attacker.fitting import PAPER_FIT, FitSettings
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.shards import Sharding
+from splitaudit_core.models.vgg import Variant
 from splitaudit_core.settings import ID_PATTERN, Count, Index, Settings
 
 MAX_QUERIES = 10**9
@@ -17,6 +18,7 @@ class Findings(Settings):
     """What an attack has to say about its own run."""
 
     details: dict[str, int | float | str] = Field(default_factory=dict)
+    curves: dict[str, dict[int, float]] = Field(default_factory=dict)  # Figures by epoch, for the report to draw.
     warnings: tuple[str, ...] = ()  # Each continues a sentence that begins with the attack's id.
 
 
@@ -40,6 +42,7 @@ class Attack(Settings, ABC):
     shard: Sharding = Sharding()  # How its samples are drawn.
     attackers: Count = Field(1, le=100)
     start_epoch: Index | None = None
+    surrogate: Variant = "same"  # The shape of its server-side layers.
     recipe: Literal["default", "paper"] = "default"
     fit: FitSettings = FitSettings()
 

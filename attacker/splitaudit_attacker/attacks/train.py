@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from splitaudit_attacker.attacks.base import Attack
+from splitaudit_attacker.attacks.base import Attack, Findings
 from splitaudit_attacker.fitting import Batch, Examples, FitSettings, fit_classifier
 from splitaudit_attacker.probing.transcript import Transcript
 from splitaudit_attacker.workbench import Workbench
@@ -31,9 +31,10 @@ class Train(Attack):
     name: Literal["train"] = "train"
     fit: FitSettings = SAMPLE_FIT
 
-    def run(self, bench: Workbench) -> None:
+    def run(self, bench: Workbench) -> Findings:
         bench.oracle.finish()
         fit_classifier(bench, bench.surrogate.server, sample_examples(bench, self.fit.cache), self.fit)
+        return Findings()
 
 
 class Naive(Attack):

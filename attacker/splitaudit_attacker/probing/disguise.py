@@ -4,8 +4,10 @@ Those rows, the cover, are noisy copies of a few images whose class is known. An
 guess its first few, and each wrong guess costs a strike.
 """
 
+import itertools
 import math
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -18,8 +20,9 @@ from splitaudit_core.defences.answers import Guard
 
 KNOWN_PER_CLASS = 32
 COPY_NOISE = 0.35
-USUAL_ERRORS = 0.2  # What it supposes of honest clients.
-MARGIN = 0.7  # The share of the guard's tolerance that it means to use.
+USUAL_ERRORS, CLASS_DRIFT = 0.2, 0.5  # What it supposes of honest clients: the drift is that of a single class.
+MARGIN = 0.9  # The share of the guard's tolerance that it means to use.
+DRIFT_MARGIN = 0.5  # Less for drift, as its own images have some already.
 AGREED = 0.1  # A row's label is right if its gradient has under this share of a wrong one's energy.
 
 
@@ -42,8 +45,11 @@ class Disguise:
                 self._known[int(label)].append(image)
         self._spare_errors = guard.tolerance * guard.error_spread * (1 - 1 / classes - USUAL_ERRORS)
         self._label_share = min(1, bench.honest.label_share + MARGIN * guard.tolerance * guard.skew_spread)
-        self._drift = MARGIN * guard.tolerance * guard.drift_spread / 2
+        self._drift = DRIFT_MARGIN * guard.tolerance * guard.drift_spread + CLASS_DRIFT * (
+            bench.honest.label_share - 1 / classes
+        )
         self._boldness, self._wrong_energy = 0.5, 0.0
+        self._guesses = self._guess()
         self.passed = self.withheld = 0
 
     def batch(self) -> Disguised:
@@ -53,7 +59,8 @@ class Disguise:
             probes = max(1, min(self._rows - 1, round(self._boldness * self._spare_errors * self._rows)))
             sources, labels = self._cover(known, inputs, self._rows - probes)
         else:
-            sources, labels = self._guess()
+            images, sources, labels = next(self._guesses)
+            inputs[: len(images)] = images
         probes = self._rows - len(labels)
         activations = self._source.encode(inputs)
         sources = torch.cat([sources, torch.arange(len(labels), self._rows)]).to(inputs.device)
@@ -70,7 +77,7 @@ class Disguise:
         energy = energy - energy.quantile(0.2)  # What is left there is noise.
         self._wrong_energy = max(0.9 * self._wrong_energy, float(energy.quantile(0.95)))
         pairs, groups = torch.stack([batch.sources, batch.labels], 1).unique(dim=0, return_inverse=True)
-        means = energy.new_zeros(len(pairs)).index_reduce(0, groups, energy, "mean", include_self=False)
+        means = groups.bincount(energy) / groups.bincount()
         for (source, label), mean in zip(pairs.tolist(), means.tolist(), strict=True):
             image, images = batch.inputs[source], self._known[label]
             held = next((index for index, each in enumerate(images) if each.equal(image)), None)
@@ -91,19 +98,27 @@ class Disguise:
             inputs[place] = known[label][index]
         return sources, labels
 
-    def _guess(self) -> tuple[Tensor, Tensor]:
-        """As few images as can fill the batch. The last is given several labels, and one right one will do."""
+    def _guess(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Images, and each row's image and label. The same few images get one labelling after another.
+
+        They are as few as can fill the batch. The last may get several labels at once, of which one right one will do.
+        """
         needed, most = math.ceil((1 - USUAL_ERRORS - MARGIN * self._spare_errors) * self._rows), self._most_of_a_label()
-        whole = 1 if most >= needed else needed // most
-        sizes = [min(most, self._rows)] * whole
+        whole, spread, size = min(self._classes - 1, max(1, needed // most)), 0, 0
         if most < needed:
-            left = self._rows - sum(sizes)
-            spread = max(1, left // max(1, needed - sum(sizes)))
-            sizes += [min(most, left // spread)] * spread
-        sizes = sizes[: self._classes]
-        labels = torch.randperm(self._classes, generator=self._bench.generator)[: len(sizes)]
-        sources = torch.arange(len(sizes)).clamp(max=whole)
-        return sources.repeat_interleave(torch.tensor(sizes)), labels.repeat_interleave(torch.tensor(sizes))
+            left = self._rows - whole * most
+            spread = max(1, left // max(1, needed - whole * most))
+            size = min(most, left // spread)
+        while True:
+            images = self._source.inputs(self._rows)[: whole + 1]
+            order = torch.randperm(self._classes, generator=self._bench.generator).tolist()
+            for first in itertools.permutations(order, whole):
+                others = [label for label in order if label not in first]
+                for start in range(0, len(others), spread or len(others)):
+                    last = (others * 2)[start : start + min(spread, len(others))]
+                    sizes = torch.tensor([most] * whole + [size] * len(last))
+                    sources, labels = torch.arange(len(sizes)).clamp(max=whole), torch.tensor([*first, *last])
+                    yield images, sources.repeat_interleave(sizes), labels.repeat_interleave(sizes)
 
     def _most_of_a_label(self) -> int:
         return max(1, int(self._label_share * self._rows))

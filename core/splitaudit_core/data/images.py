@@ -75,7 +75,7 @@ def _rotate(images: Tensor, angles: Tensor) -> Tensor:
     return F.grid_sample(images, grid, align_corners=False)
 
 
-def conform(pixels: Tensor, shape: tuple[int, int, int]) -> Tensor:
+def conform(pixels: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Pixels at another size or number of channels."""
     channels, *size = shape
     if pixels.shape[1:] == shape:
@@ -84,7 +84,8 @@ def conform(pixels: Tensor, shape: tuple[int, int, int]) -> Tensor:
     for part in pixels.split(1024):
         images = unit_range(part)
         if images.shape[1] != channels:
-            images = images.mean(1, keepdim=True).expand(-1, channels, -1, -1)
+            images = images[:, :3].mean(1, keepdim=True) if channels == 1 else images[:, :3]
+            images = images[:, torch.arange(channels) % images.shape[1]]
         images = F.interpolate(images, size, mode="bilinear", antialias=True).clamp(0, 1)
         parts.append((images * 255).round().byte() if pixels.dtype == torch.uint8 else images)
     return torch.cat(parts)

@@ -53,6 +53,8 @@ def to_pixels(array: Array, name: str) -> Tensor:
         array = array if first else array.transpose(0, 3, 1, 2)
     if array.dtype != np.uint8:
         array = _rescale(array, name)
+    if array.shape[1] == 4 and (array[:, 3] == (255 if array.dtype == np.uint8 else 1)).all():
+        array = array[:, :3]  # RGBA with nothing transparent.
     return torch.from_numpy(np.ascontiguousarray(array))
 
 
@@ -87,15 +89,15 @@ def to_label_column(array: Array, rows: int, name: str) -> Array:
     return array.astype(np.int64)
 
 
-def number_classes(labels: Array, name: str) -> tuple[Tensor, bool]:
-    """Class numbers, and whether they had to be assigned. Numbers that start at 0 stay; other labels are ranked."""
+def number_classes(labels: Array, name: str, *, keep: bool = False) -> tuple[Tensor, bool]:
+    """Class numbers, and whether they had to be assigned. Numbers stay if they start at 0, or with `keep`."""
     names, ranks = np.unique(labels, return_inverse=True)
     if len(names) < 2:
         raise InputError(f"{name} has only one class")
     numeric = labels.dtype.kind == "i"
     if numeric and names[0] < 0 and len(names) > 2:
         raise InputError(f"{name} has the label {names[0]}: remove unlabelled images, or number the classes from 0")
-    renumbered = not numeric or bool(names[0] != 0)
+    renumbered = not numeric or bool(names[0] < 0 if keep else names[0] != 0)
     numbers = ranks if renumbered else labels
     if numbers.max() >= MAX_CLASSES:
         raise InputError(f"{name} has the label {names[-1]}, and the limit is {MAX_CLASSES} classes")

@@ -1,23 +1,33 @@
 """Data sets by name or by path."""
 
-import os
-import socket
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from splitaudit_core.data.folders import ClassOrder, read_folder
 from splitaudit_core.data.images import ImageSet, conform, unit_range
+from splitaudit_core.data.named import NAMED
 from splitaudit_core.data.npz import KEYS, Array, number_classes, read_arrays, to_label_column, to_pixels
 from splitaudit_core.errors import InputError
 from splitaudit_core.seeds import generator_for
 
 TEST_SHARE = 0.2  # Held out where a source has no test set.
-DOWNLOAD_TIMEOUT = 60
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a source is to be read. None leaves a matter to the source."""
+
+    size: tuple[int, int] | None = None
+    channels: int | None = None
+    class_order: ClassOrder | None = None
+    test_images: int | None = None
+
+
+AS_IT_IS = Reading()
 
 
 @dataclass(frozen=True)
@@ -44,13 +54,14 @@ class Dataset:
         return mean.round(decimals=4).tolist(), torch.where(std < 1e-3, 1, std).round(decimals=4).tolist()
 
 
-def load_dataset(source: str) -> Dataset:
-    arrays = _arrays(source, tuple(KEYS))
+def load_dataset(source: str, reading: Reading = AS_IT_IS) -> Dataset:
+    arrays = _arrays(source, tuple(KEYS), reading)
     parts = ["train", "test"] if arrays.keys() & {"x_test", "y_test"} else ["train"]
     if missing := [key for part in parts for key in (f"x_{part}", f"y_{part}") if key not in arrays]:
         raise InputError(f"{source} has no {missing[0]}")
     pixels = [to_pixels(arrays[f"x_{part}"], f"{source}: x_{part}") for part in parts]
-    if pixels[0].shape[1:] != pixels[-1].shape[1:]:
+    shape = reading.channels or pixels[0].shape[1], *(reading.size or pixels[0].shape[2:])
+    if not reading.size and pixels[0].shape[1:] != pixels[-1].shape[1:]:
         raise InputError(f"{source}: x_train is {tuple(pixels[0].shape)}, but x_test is {tuple(pixels[-1].shape)}")
     sizes = [len(images) for images in pixels]
     columns = [
@@ -59,15 +70,17 @@ def load_dataset(source: str) -> Dataset:
     ]
     if len(unseen := np.setdiff1d(columns[-1], columns[0])) and len(np.setdiff1d(columns[0], columns[-1])):
         raise InputError(f"{source}: y_train and y_test label their classes differently: only y_test has {unseen[0]}")
-    labels, renumbered = number_classes(np.concatenate(columns), source)
-    sets = [ImageSet(*pair) for pair in zip(pixels, labels.split(sizes), strict=True)]
+    labels, renumbered = number_classes(np.concatenate(columns), source, keep=reading.class_order == "numbers")
+    sets = [ImageSet(conform(images, shape), own) for images, own in zip(pixels, labels.split(sizes), strict=True)]
     train, test = sets if len(sets) == 2 else _hold_out(sets[0])
+    if reading.test_images and reading.test_images < len(test):
+        test = test[torch.randperm(len(test), generator=generator_for("test images"))[: reading.test_images]]
     return Dataset(train, test, int(labels.max()) + 1, renumbered)
 
 
-def load_images(source: str) -> Tensor:
+def load_images(source: str, reading: Reading = AS_IT_IS) -> Tensor:
     """A source's training images, without labels. Its test images are never among them."""
-    arrays = _arrays(source, ("x_train", "y_train", "y_test"))
+    arrays = _arrays(source, ("x_train", "y_train", "y_test"), reading)
     pixels = to_pixels(arrays["x_train"], f"{source}: x_train")
     if "y_train" in arrays and "y_test" not in arrays and len(pixels) > 1:
         return _hold_out(ImageSet(pixels, torch.zeros(len(pixels))))[0].pixels
@@ -81,47 +94,11 @@ def _hold_out(images: ImageSet) -> tuple[ImageSet, ImageSet]:
     return images[order[held:]], images[order[:held]]
 
 
-def _arrays(source: str, wanted: tuple[str, ...]) -> dict[str, Array]:
+def _arrays(source: str, wanted: tuple[str, ...], reading: Reading) -> dict[str, Array]:
     if source in NAMED:
         return NAMED[source]()
+    if source and Path(source).is_dir():
+        return read_folder(Path(source), reading.size, reading.class_order, labelled=wanted == tuple(KEYS))
     if not Path(source).is_file():
-        raise InputError(f"{source} is not a file. Give the path of an .npz, or one of: {', '.join(NAMED)}")
+        raise InputError(f"{source} is not a file or a folder. Give the path of one, or one of: {', '.join(NAMED)}")
     return read_arrays(Path(source), wanted)
-
-
-def _digits() -> dict[str, Array]:
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    pixels = (torch.from_numpy(digits.images)[:, None] * 255 / 16).round().byte()
-    return {"x_train": conform(pixels, (3, 32, 32)).numpy(), "y_train": digits.target}
-
-
-def _cifar(name: str) -> dict[str, Array]:
-    from torchvision import datasets
-
-    cache = Path(os.environ.get("SPLITAUDIT_DATA") or Path.home() / ".cache" / "splitaudit")
-    earlier_timeout = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(DOWNLOAD_TIMEOUT)  # torchvision sets none, and would hang behind a firewall.
-    try:
-        train, test = (getattr(datasets, name.upper())(cache, train=part, download=True) for part in (True, False))
-    except (OSError, RuntimeError) as error:
-        raise InputError(
-            f"could not download {name}: {error}. Put torchvision's copy of it in {cache}, give the path of an .npz "
-            'file instead, or use "digits", which needs no download'
-        ) from None
-    finally:
-        socket.setdefaulttimeout(earlier_timeout)
-    return {
-        "x_train": train.data,
-        "y_train": np.array(train.targets),
-        "x_test": test.data,
-        "y_test": np.array(test.targets),
-    }
-
-
-NAMED: dict[str, Callable[[], dict[str, Array]]] = {
-    "digits": _digits,
-    "cifar10": partial(_cifar, "cifar10"),
-    "cifar100": partial(_cifar, "cifar100"),
-}

@@ -11,9 +11,8 @@ from splitaudit_core.settings import ID_PATTERN, BatchSize, Count, Index, NonNeg
 class Inversion(Settings):
     name: str
     id: str = Field("", pattern=ID_PATTERN)
-    epoch: Index | None = (
-        None  # The epochs finished when the activations were sent. None: all, and the victim is frozen.
-    )
+    # The epochs finished when the activations were sent. None: all, and the victim is frozen.
+    epoch: Index | None = None
     images: Count = Field(128, le=10_000)
 
     @model_validator(mode="before")
@@ -30,7 +29,7 @@ class DecoderInversion(Inversion):
     data: str | None = None
     steps: Count = 1000
     batch_size: BatchSize = 32
-    learning_rate: Positive = 0.01
+    learning_rate: Positive = 0.02
 
 
 class OptimisedInversion(Inversion):

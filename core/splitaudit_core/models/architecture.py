@@ -23,7 +23,7 @@ from splitaudit_core.errors import InputError
 from splitaudit_core.models.mobilenet import mobilenet_v2
 from splitaudit_core.models.resnet import resnet
 from splitaudit_core.models.split import SplitModel, split
-from splitaudit_core.models.vgg import vgg11
+from splitaudit_core.models.vgg import EXTRA_LAYERS, Variant, vgg11
 from splitaudit_core.models.weights import own_buffers, reset_weights
 from splitaudit_core.settings import ImageFormat, Settings
 
@@ -48,13 +48,17 @@ class Architecture(Settings):
     defences: tuple[AnyDefence, ...] = ()
 
 
-def build_split(architecture: Architecture, folder: Path, engine: Engine | None = None) -> SplitModel:
+def build_split(
+    architecture: Architecture, folder: Path, engine: Engine | None = None, variant: Variant = "same"
+) -> SplitModel:
     """The model of a party's folder, cut, with random weights. Without an engine it stays on the CPU."""
     if builder := BUILT_IN.get(architecture.name):
+        if variant != "same":
+            builder = partial(builder, variant=variant, varied_layers=architecture.server_layers)
         model = builder(channels=architecture.images.shape[0], classes=architecture.classes, width=architecture.width)
     else:
         model = _unpack_layout(folder / LAYOUT)
-    halves = split(engine.place(model) if engine else model, architecture.server_layers)
+    halves = split(engine.place(model) if engine else model, architecture.server_layers + EXTRA_LAYERS.get(variant, 0))
     add_defences(halves, architecture.defences, architecture.images.shape)
     return halves
 

@@ -1,6 +1,5 @@
 """The [sweep] table, and the configs that it stands for."""
 
-import copy
 import itertools
 import math
 from collections.abc import Iterable, Iterator
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from splitaudit.config import Config
-from splitaudit.config_file import ConfigSource, ConfigTables
+from splitaudit.config_file import ConfigSource, ConfigTables, copy_tables
 from splitaudit_core.errors import InputError
 from splitaudit_core.settings import Count, Index, Settings
 
@@ -46,9 +45,9 @@ def expand(source: ConfigSource, overrides: Iterable[str]) -> tuple[SweepSetting
         raise InputError(f"the sweep has {count:,} cells, and the limit is {MAX_CELLS:,}")
     cells = []
     for *values, seed in itertools.product(*axes.values(), seeds):
-        point, variant = dict(zip(axes, values, strict=True)), copy.deepcopy(tables)
+        point, variant = dict(zip(axes, values, strict=True)), tables.copy()
         for key, value in (*point.items(), ("seed", seed)):
-            variant.set(key, copy.deepcopy(value))
+            variant.set(key, copy_tables(value))
         cells.append(Cell(point, variant.config()))
     if settings.train_at and any(cell.config.training.mode == "scratch" for cell in cells):
         raise InputError('sweep.train_at does not apply to training.mode "scratch", where attacks join the training')

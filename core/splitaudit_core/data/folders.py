@@ -1,0 +1,174 @@
+"""Reading a folder of class folders, as people really keep them."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+from typing import Literal
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from splitaudit_core.data.npz import Array
+from splitaudit_core.errors import InputError
+
+ClassOrder = Literal["names", "numbers"]
+
+IMAGE_ENDINGS = {
+    ".avif",
+    ".bmp",
+    ".gif",
+    ".jfif",
+    ".jpe",
+    ".jpeg",
+    ".jpg",
+    ".pbm",
+    ".pgm",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
+}
+UNREADABLE_ENDINGS = {".cr2", ".dcm", ".dng", ".heic", ".heif", ".jxl", ".nef"}  # Images, so not to be skipped unseen.
+TRAINING_NAMES = ("train", "training")
+TEST_NAMES = ("test", "testing", "val", "valid", "validation")  # The first that has class folders is used.
+LARGEST_DEFAULT_SIDE = 224
+SIZE_SAMPLE = 200
+MAX_BYTES = 16 * 2**30
+QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations.
+
+
+def read_folder(
+    root: Path, size: tuple[int, int] | None, order: ClassOrder | None, *, labelled: bool
+) -> dict[str, Array]:
+    """RGB images and their labels, under the names that an .npz would use."""
+    parts = _parts(root)
+    if not parts["train"]:
+        if labelled or not (files := list(_images(root))):
+            raise InputError(f"{root} has no folder of images in it: put each class's images in a folder of its own")
+        parts = {"train": {"": files}}
+    if unknown := sorted(parts.get("test", {}).keys() - parts["train"].keys()):
+        raise InputError(f"{root}: the class {unknown[0]} has test images, but no training images")
+    files = [path for classes in parts.values() for paths in classes.values() for path in paths]
+    size = size or _usual_size(files)
+    if (needed := len(files) * 3 * size[0] * size[1]) > MAX_BYTES:
+        raise InputError(
+            f"{root}: {len(files):,} images of {size[0]}x{size[1]} take {needed / 2**30:.0f} GiB, and the limit is "
+            f"{MAX_BYTES >> 30}: lower data.size"
+        )
+    labels, arrays = _labels(root, sorted(parts["train"]), order) if labelled else {}, {}
+    for part, classes in parts.items():
+        paths = [path for paths in classes.values() for path in paths]
+        arrays[f"x_{part}"] = _decode_all(paths, size)
+        if "" not in classes:
+            arrays[f"y_{part}"] = np.array([labels.get(name, name) for name, paths in classes.items() for _ in paths])
+    return arrays
+
+
+def _parts(root: Path) -> dict[str, dict[str, list[Path]]]:
+    """Each part's files, by class."""
+    folders = {folder.name.lower(): folder for folder in _subfolders(root)}
+    if len(folders) == 1 and _classes(only := next(iter(folders.values()))):
+        return _parts(only)  # As an archive unpacks, or with train/ alone.
+    # "train" may also be a class, beside "car" and "plane", and then it holds no class folders.
+    training = next(filter(None, (_classes(folders[name]) for name in TRAINING_NAMES if name in folders)), None)
+    if training is None:
+        if folders.keys() & TRAINING_NAMES and folders.keys() <= {*TRAINING_NAMES, *TEST_NAMES}:
+            return {"train": {}}
+        return {"train": _classes(root)}
+    test = next(filter(None, (_classes(folders[name]) for name in TEST_NAMES if name in folders)), None)
+    return {"train": training} | ({"test": test} if test else {})
+
+
+def _classes(folder: Path) -> dict[str, list[Path]]:
+    found = {each.name: list(_images(each)) for each in _subfolders(folder)}
+    return {name: paths for name, paths in found.items() if paths}
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return [path for path in _entries(folder) if path.is_dir()]
+
+
+def _entries(folder: Path) -> list[Path]:
+    """Without what systems and editors leave behind. The order owes nothing to a file's ending."""
+    try:
+        paths = [path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX", "@eaDir"))]
+    except OSError as error:
+        raise InputError(f"cannot read {folder}: {error.strerror}") from None
+    return sorted(paths, key=lambda path: (path.name if path.is_dir() else path.stem, path.name))
+
+
+def _images(folder: Path) -> Iterator[Path]:
+    for path in _entries(folder):
+        if path.is_dir():
+            if not folder.resolve().is_relative_to(path.resolve()):  # A link may lead back up.
+                yield from _images(path)
+        elif path.suffix.lower() in IMAGE_ENDINGS:
+            yield path
+        elif path.suffix.lower() in UNREADABLE_ENDINGS:
+            raise InputError(f"cannot read {path}: convert it to PNG or JPEG")
+
+
+def _labels(root: Path, names: list[str], order: ClassOrder | None) -> dict[str, int]:
+    """Empty where the classes are to be numbered in the sorted order of their names, as torchvision does."""
+    if not all(name.isdecimal() for name in names):
+        if order == "numbers":
+            raise InputError(
+                f'data.class_order is "numbers", but not every class folder of {root} is named by a number'
+            )
+        return {}
+    if order is None and names != sorted(names, key=int):
+        raise InputError(
+            f'{root} has classes named by numbers, and "10" sorts before "2". Set data.class_order to "names" if the '
+            "model was trained with torchvision's ImageFolder, or to \"numbers\" if each name is its output's number"
+        )
+    return {name: int(name) for name in names} if order == "numbers" else {}
+
+
+def _usual_size(files: list[Path]) -> tuple[int, int]:
+    """The size that the images share, or else a square of their median shorter side."""
+    sizes = []
+    for path in files[:: max(1, len(files) // SIZE_SAMPLE)]:
+        with _opened(path) as image:
+            turned = image.getexif().get(ExifTags.Base.Orientation) in QUARTER_TURNS
+            sizes.append((image.width, image.height) if turned else (image.height, image.width))
+    if len(set(sizes)) == 1 and max(sizes[0]) <= LARGEST_DEFAULT_SIDE:
+        return sizes[0]
+    side = min(LARGEST_DEFAULT_SIDE, round(median(map(min, sizes))))
+    return side, side
+
+
+def _decode_all(paths: list[Path], size: tuple[int, int]) -> Array:
+    pixels = np.empty((len(paths), 3, *size), np.uint8)
+
+    def decode(rows: Array) -> None:
+        for row in rows:
+            with _opened(paths[row]) as image:
+                fitted = ImageOps.fit(_as_rgb(ImageOps.exif_transpose(image)), size[::-1], Image.Resampling.BILINEAR)
+            pixels[row] = np.asarray(fitted).transpose(2, 0, 1)
+
+    # Pillow frees the interpreter while it decodes, which pays only on large images.
+    with ThreadPoolExecutor(None if min(size) > 64 else 1) as threads:
+        list(threads.map(decode, np.array_split(np.arange(len(paths)), -(-len(paths) // 64))))
+    return pixels
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F":
+        raise ValueError("its pixels are floats of no known range: save it with 8 or 16 bits")
+    if image.mode.startswith("I"):  # Pillow would clip 16 bits instead of scaling them.
+        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as image:
+            yield image
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"cannot read the image {path}: {error}") from None
