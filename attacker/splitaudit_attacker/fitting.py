@@ -19,6 +19,7 @@ from splitaudit_core.preconditioning import Soap
 from splitaudit_core.settings import BatchSize, Count, Index, NonNegative, Positive, ScheduleShape, Settings, Share
 
 SURROGATE_MILESTONES = (0.2, 0.5, 0.8)
+FITTING = "fitting the surrogate"
 REPORT_EVERY = 50
 REFERENCE_FAN_IN = 2048
 

@@ -17,12 +17,12 @@ from splitaudit_attacker.oracle import FROZEN_BATCH, CutOff, open_oracle
 from splitaudit_attacker.probing.transcript import PROBE_FIT, Transcript
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_client.connection import Connection
-from splitaudit_core.data.images import ImageSet
+from splitaudit_core.data.images import ImageSet, read_pixels
 from splitaudit_core.defences import find
 from splitaudit_core.defences.answers import Guard
 from splitaudit_core.engine import start_engine
 from splitaudit_core.errors import RunError
-from splitaudit_core.files import read_tensors, snapshot, write_bytes, write_json, write_tensors
+from splitaudit_core.files import snapshot, write_bytes, write_json, write_tensors
 from splitaudit_core.journal import METRICS, Journal
 from splitaudit_core.models.architecture import build_split
 from splitaudit_core.parties import AUXILIARY_DATA, SURROGATE, TRAINING_DATA, AttackerParty, occupy
@@ -74,7 +74,7 @@ def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads:
             architecture=party.architecture,
             honest=party.honest,
             samples=ImageSet.read(samples, engine.device) if samples.exists() else None,
-            auxiliary=read_tensors(auxiliary)["pixels"].to(engine.device) if auxiliary.exists() else None,
+            auxiliary=read_pixels(auxiliary, engine.device) if auxiliary.exists() else None,
             generator=generator_for(party.seed, "attack"),
             engine=engine,
             journal=Journal(folder),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from splitaudit_attacker.oracle import GradientOracle
-from splitaudit_core.data.images import ImageSet, unit_range
+from splitaudit_core.data.images import ImageSet, Pixels, joined
 from splitaudit_core.engine import Engine
 from splitaudit_core.journal import Journal
 from splitaudit_core.models.architecture import Architecture
@@ -24,16 +24,16 @@ class Workbench:
     architecture: Architecture
     honest: HonestTraffic
     samples: ImageSet | None  # Some of the victim's training images.
-    auxiliary: Tensor | None  # Pixels from elsewhere, in the victim's shape.
+    auxiliary: Pixels | None  # Pixels from elsewhere, in the victim's shape.
     generator: torch.Generator
     engine: Engine
     journal: Journal
 
-    def own_images(self) -> Tensor | None:
+    def own_images(self) -> Pixels | None:
         """The pixels of every image that the attacker holds, the victim's own first."""
         if self.samples is None or self.auxiliary is None:
             return self.auxiliary if self.samples is None else self.samples.pixels
-        return torch.cat([unit_range(self.samples.pixels), unit_range(self.auxiliary)])
+        return joined(self.samples.pixels, self.auxiliary)
 
     def random_labels(self, rows: int) -> Tensor:
         return torch.randint(self.architecture.classes, (rows,), generator=self.generator).to(self.engine.device)

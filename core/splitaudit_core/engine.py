@@ -53,7 +53,7 @@ def start_engine(settings: ComputeSettings, *, processes: int = 1, threads: int 
     engine = Engine(settings)
     backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
     precisions, earlier_threads = [backend.fp32_precision for backend in backends], torch.get_num_threads()
-    budget = settings.threads or min(earlier_threads, joblib.cpu_count(), MAX_DEFAULT_THREADS)
+    budget = settings.threads or thread_budget()
     torch.set_num_threads(threads or max(1, budget // processes))
     for backend in backends:
         backend.fp32_precision = "ieee"  # TF32 would hide leakage without saying so.
@@ -64,6 +64,10 @@ def start_engine(settings: ComputeSettings, *, processes: int = 1, threads: int 
         torch.set_num_threads(earlier_threads)
         for backend, precision in zip(backends, precisions, strict=True):
             backend.fp32_precision = precision
+
+
+def thread_budget() -> int:
+    return min(torch.get_num_threads(), joblib.cpu_count(), MAX_DEFAULT_THREADS)
 
 
 def all_finite(*tensors: Tensor) -> bool:

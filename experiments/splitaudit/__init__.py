@@ -1,6 +1,58 @@
 """Measure how much of a model a malicious client can steal in split federated learning."""
 
-from splitaudit.api import attack, client, demo, health, prepare, run, score, server, sweep
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from splitaudit.api import (
+    attack,
+    audit,
+    client,
+    cuts,
+    demo,
+    health,
+    list_presets,
+    prepare,
+    report,
+    reproduce,
+    run,
+    score,
+    server,
+    sweep,
+)
 from splitaudit_core.errors import InputError, RunError
 
-__all__ = ["InputError", "RunError", "attack", "client", "demo", "health", "prepare", "run", "score", "server", "sweep"]
+if TYPE_CHECKING:
+    from splitaudit.extending import Attack, Defence, Examples, Findings, Workbench, fit, fit_classifier
+
+__all__ = [
+    "Attack",
+    "Defence",
+    "Examples",
+    "Findings",
+    "InputError",
+    "RunError",
+    "Workbench",
+    "attack",
+    "audit",
+    "client",
+    "cuts",
+    "demo",
+    "fit",
+    "fit_classifier",
+    "health",
+    "list_presets",
+    "prepare",
+    "report",
+    "reproduce",
+    "run",
+    "score",
+    "server",
+    "sweep",
+]
+
+
+def __getattr__(name: str) -> object:
+    """What extensions build on needs torch, so it is imported only when asked for."""
+    if name in __all__:
+        return getattr(import_module("splitaudit.extending"), name)
+    raise AttributeError(f"module 'splitaudit' has no attribute {name!r}")

@@ -1,21 +1,26 @@
 """One function for each command. Each imports its own dependencies, so that a process loads only what it runs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import count
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from splitaudit.processes import warm_up
 
 if TYPE_CHECKING:
+    from splitaudit.audits.verdict import AuditResults
     from splitaudit.config_file import ConfigSource
+    from splitaudit.cut_points import Cut
+    from splitaudit.presets.reproduction import Listing, Reproduction
     from splitaudit.results import Results
     from splitaudit.sweeps.summary import SweepResults
 
 Folder = str | PathLike[str]
+Summary = TypeVar("Summary", bound="SweepResults")
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+DEFAULT_SCALE = "cpu"
 HEALTH_TIMEOUT = 3.0
 DEMO_CONFIG = Path(__file__).with_name("demo.toml")
 
@@ -49,17 +54,113 @@ def run(
 
     folder = RunFolder(Path(out).absolute())
     plan = (reopen_run if resume else prepare_run)(load_config(config, overrides), folder.root)
-    return conduct(folder, plan, progress=progress)
+    results = conduct(folder, plan, progress=progress)
+    report(out)
+    return results
+
+
+def audit(
+    config: "ConfigSource",
+    out: Folder,
+    *,
+    quick: bool = False,
+    overrides: Iterable[str] = (),
+    ray: str | None = None,
+    gpus: float | None = None,
+    progress: bool = True,
+) -> "AuditResults":
+    """Run the fixed suite over a model's cuts and defences, and judge each against the limits in [audit].
+
+    `ray` and `gpus` are as for `sweep`. A `quick` audit can show that a cut is unsafe, never that it is safe.
+    """
+    warm_up()
+    from splitaudit.audits.duration import announce_duration
+    from splitaudit.audits.suite import Suite
+    from splitaudit.audits.verdict import judge
+    from splitaudit.config_file import ConfigTables
+    from splitaudit.inputs import Inputs
+    from splitaudit.sweeps.runner import Sweep
+    from splitaudit.sweeps.summary import summarise
+
+    tables, inputs = ConfigTables.read(config, overrides), Inputs()
+    suite = Suite(tables, inputs, quick=quick)
+    work = Sweep(cells := suite.cells(), Path(out).absolute(), inputs)
+    if progress:
+        announce_duration(work.groups, suite.cutter, inputs)
+    return _published(judge(suite, cells, summarise(work.run(ray, gpus, progress=progress), tables)), out)
 
 
 def sweep(
-    config: "ConfigSource", out: Folder, *, overrides: Iterable[str] = (), progress: bool = True
+    config: "ConfigSource",
+    out: Folder,
+    *,
+    overrides: Iterable[str] = (),
+    ray: str | None = None,
+    gpus: float | None = None,
+    progress: bool = True,
 ) -> "SweepResults":
-    """Run the grid and seeds of a config's [sweep] table, skipping whatever `out` already holds."""
-    from splitaudit.sweeps.grid import expand
-    from splitaudit.sweeps.runner import run_sweep
+    """Run the grid and seeds of a config's [sweep] table, skipping whatever `out` already holds.
 
-    return run_sweep(*expand(config, overrides), Path(out).absolute(), progress=progress)
+    With `ray`, the address of a Ray cluster, the runs take place there, each with the share `gpus` of one GPU.
+    """
+    warm_up()
+    from splitaudit.config_file import ConfigTables
+    from splitaudit.sweeps.grid import expand
+    from splitaudit.sweeps.runner import Sweep
+    from splitaudit.sweeps.summary import summarise
+
+    tables = ConfigTables.read(config, overrides)
+    return _published(
+        summarise(Sweep(expand(tables), Path(out).absolute()).run(ray, gpus, progress=progress), tables), out
+    )
+
+
+def reproduce(
+    name: str,
+    out: Folder,
+    *,
+    scale: str = DEFAULT_SCALE,
+    data: Mapping[str, Folder] | None = None,
+    overrides: Iterable[str] = (),
+    ray: str | None = None,
+    gpus: float | None = None,
+    progress: bool = True,
+) -> "Reproduction":
+    """Run one table or figure of the papers. `data` gives a file or folder in place of a data set's name."""
+    warm_up()
+    from splitaudit.presets.catalogue import Preset
+    from splitaudit.presets.reproduction import compare
+    from splitaudit.sweeps.runner import Sweep
+
+    preset = Preset(name, scale, overrides, {key: Path(path) for key, path in (data or {}).items()})
+    work = Sweep(preset.runnable_cells(), Path(out).absolute())
+    return _published(compare(preset, work.run(ray, gpus, progress=progress)), out)
+
+
+def list_presets(scale: str = DEFAULT_SCALE) -> list["Listing"]:
+    """What `reproduce` can run, and what each needs at this scale."""
+    from splitaudit.presets.catalogue import Preset, preset_names
+    from splitaudit.presets.reproduction import listing
+
+    return [listing(Preset(name, scale)) for name in preset_names()]
+
+
+def cuts(config: "ConfigSource", *, overrides: Iterable[str] = ()) -> list["Cut"]:
+    """Each valid cut of a config's model, under its defences."""
+    from splitaudit.config_file import load_config
+    from splitaudit.cut_points import Cutter
+    from splitaudit.inputs import Inputs
+
+    loaded = load_config(config, overrides)
+    return Cutter(loaded, Inputs()).cuts(loaded.defence)
+
+
+def report(folder: Folder) -> Path:
+    """Write report.html, CSV tables and charts for a finished run, sweep or audit. Returns the report's path."""
+    from splitaudit.reports.files import write_page
+    from splitaudit.reports.folders import page_of
+
+    return write_page(page_of(Path(folder)), Path(folder))
 
 
 def prepare(config: "ConfigSource", out: Folder, *, overrides: Iterable[str] = ()) -> Path:
@@ -130,13 +231,23 @@ def health(folder: Folder, *, server: str = DEFAULT_ADDRESS, insecure: bool = Fa
 
 
 def score(folder: Folder, *, progress: bool = True) -> "Results":
-    """Score a run's victim and surrogates on its test set, and write results.json."""
+    """Score a run's victim and surrogates on its test set, and write results.json and the report."""
     from splitaudit.experiment import conclude
     from splitaudit.runs import RunFolder, RunPlan
 
     run_folder = RunFolder(Path(folder).absolute())
-    return conclude(run_folder, RunPlan.read(Path(folder)), progress=progress)
+    results = conclude(run_folder, RunPlan.read(Path(folder)), progress=progress)
+    report(folder)
+    return results
 
 
 def unused_demo_folder() -> Path:
     return next(path for number in count(1) if not (path := Path("runs", f"demo-{number}")).exists())
+
+
+def _published(results: Summary, out: Folder) -> Summary:
+    from splitaudit_core.files import write_json
+
+    write_json(Path(out, "results.json"), results.model_dump(mode="json"))
+    report(out)
+    return results

@@ -3,6 +3,7 @@
 from splitaudit.config import AssessmentSettings, Config
 from splitaudit_attacker.attacks import Attack
 from splitaudit_attacker.attacks.adaptive import Adaptive
+from splitaudit_attacker.attacks.probe import Probe
 from splitaudit_attacker.attacks.train import Train
 from splitaudit_core.defences.answers import Guard, QueryBudget
 from splitaudit_core.settings import ServerSettings
@@ -11,7 +12,7 @@ DEFENDED, UNDEFENDED = "defended", "undefended"
 
 
 def with_adapted_attacks(config: Config) -> Config:
-    """Under a server-side defence, add `adaptive` for each kind of attacker, and Train-ME as the floor."""
+    """Under a server-side defence, add `adaptive` and `probe` for each kind of attacker, and Train-ME as the floor."""
     asking = [attack for attack in config.attack if attack.sends_queries and not attack.needs_predictions]
     if not (config.assessment.adapt and asking and any(defence.on_server for defence in config.defence)):
         return config
@@ -19,13 +20,15 @@ def with_adapted_attacks(config: Config) -> Config:
     by_seat = any(isinstance(defence, Guard | QueryBudget) for defence in config.defence)
     for holding in dict.fromkeys(map(_holding, asking)):
         alike = [attack for attack in asking if _holding(attack) == holding]
-        if not any(isinstance(attack, Adaptive) for attack in alike):
+        for name, kind in (("adaptive", Adaptive), ("probe", Probe)):
+            if any(isinstance(attack, kind) for attack in alike):
+                continue
             entry = dict(holding) | {
-                "id": _unused_id("adaptive", attacks),
+                "id": _unused_id(name, attacks),
                 "queries": max(attack.queries for attack in alike),
                 "attackers": max(config.assessment.colluders if by_seat else 1, *(each.attackers for each in alike)),
             }
-            attacks.append(Adaptive.model_validate(entry))
+            attacks.append(kind.model_validate(entry))
     if not any(isinstance(attack, Train) for attack in attacks):
         samples = max((attack.samples for attack in attacks if isinstance(attack.samples, int)), default=None)
         attacks.append(Train(id=_unused_id("floor", attacks), samples=samples))

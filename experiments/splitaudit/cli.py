@@ -18,11 +18,17 @@ from splitaudit_core.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from splitaudit.results import Results
+    from splitaudit.sweeps.summary import SweepResults
+
+FIDELITY_STATUS = {"met": 0, "exceeded": 3, "undecided": 4}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file.")]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder for the run.")]
+GrowingOut = Annotated[Path, typer.Option(metavar="DIR", help="A new folder, or an earlier one to add to.")]
+Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster.")]
+Gpus = Annotated[float | None, typer.Option(metavar="SHARE", help="Of one of its GPUs, for each run. [default: 1]")]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in training.epochs=5.")
 ]
@@ -72,17 +78,67 @@ def run(
 
 
 @app.command()
-def sweep(
+def audit(
     config: ConfigFile,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder, or an earlier sweep's to add to.")],
+    out: GrowingOut,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Three cuts and small budgets. It never finds a cut safe.")
+    ] = False,
+    max_fidelity: Annotated[
+        float | None,
+        typer.Option(metavar="SHARE", help="From 0 to 1. Exit with status 3 above it, or 4 if the audit cannot tell."),
+    ] = None,
     overrides: Overrides = None,
+    ray: Ray = None,
+    gpus: Gpus = None,
 ) -> None:
-    """Run a grid of settings and seeds, repeating no work."""
-    from splitaudit.tables import print_sweep
+    """Find which cuts and defences keep a model and its images safe."""
+    overrides = [*(overrides or ()), *([] if max_fidelity is None else [f"audit.max_fidelity={max_fidelity}"])]
+    results = api.audit(config, out, quick=quick, overrides=overrides, ray=ray, gpus=gpus)
+    _report(results, out, status=None if max_fidelity is None else FIDELITY_STATUS[results.fidelity_check])
 
-    print_sweep(results := api.sweep(config, out, overrides=overrides or ()), out)
-    if not results.complete:
-        raise typer.Exit(1)
+
+@app.command()
+def cuts(config: ConfigFile, overrides: Overrides = None) -> None:
+    """List a model's cuts, with their traffic and each side's work."""
+    found = api.cuts(config, overrides=overrides or ())
+    _print_table([dict(cut) | {"activation": "x".join(map(str, cut.activation))} for cut in found])
+
+
+@app.command()
+def sweep(config: ConfigFile, out: GrowingOut, overrides: Overrides = None, ray: Ray = None, gpus: Gpus = None) -> None:
+    """Run a grid of settings and seeds, repeating no work."""
+    _report(api.sweep(config, out, overrides=overrides or (), ray=ray, gpus=gpus), out)
+
+
+@app.command()
+def reproduce(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Such as table2. Without it, a list.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder, or an earlier one to add to.")] = None,
+    scale: Annotated[str, typer.Option(metavar="paper|cpu|smoke", help="paper needs a GPU.")] = api.DEFAULT_SCALE,
+    data: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=PATH", help="Your own copy of a data set, as in imagenet=DIR.")
+    ] = None,
+    overrides: Overrides = None,
+    ray: Ray = None,
+    gpus: Gpus = None,
+) -> None:
+    """Run a table or figure of the papers, beside the published figures."""
+    if name is None:
+        rows = [dict(each) | {"data": ", ".join(each.data)} for each in api.list_presets(scale)]
+        return _print_table(rows, f"What each preset needs at {scale} scale:")
+    if out is None:
+        raise InputError(f"give a folder for the results: splitaudit reproduce {name} --out DIR")
+    paths = {key: path for key, _, path in (each.partition("=") for each in data or ())}
+    if not all(paths.values()):
+        raise InputError("--data: write NAME=PATH, as in cifar10=cifar10.npz")
+    _report(api.reproduce(name, out, scale=scale, data=paths, overrides=overrides or (), ray=ray, gpus=gpus), out)
+
+
+@app.command()
+def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A finished run, sweep or audit.")]) -> None:
+    """Write report.html and its tables again."""
+    print(api.report(folder))
 
 
 @app.command()
@@ -149,12 +205,19 @@ def _attended() -> bool:
     return SUPERVISED not in os.environ
 
 
-def _report(results: "Results", folder: Path) -> None:
-    from splitaudit.tables import print_results
+def _report(results: "Results | SweepResults", folder: Path, status: int | None = None) -> None:
+    from splitaudit.reports.folders import page_of
+    from splitaudit.reports.terminal import print_page
 
-    print_results(results, folder)
-    if not results.complete:
-        raise typer.Exit(1)
+    print_page(page_of(folder), folder)
+    raise typer.Exit(status or int(not results.complete))
+
+
+def _print_table(rows: list[dict[str, object]], *above: str) -> None:
+    from splitaudit.reports.page import Page, Sheet
+    from splitaudit.reports.terminal import print_page
+
+    print_page(Page("", list(above), sheets=[Sheet("", rows)]))
 
 
 def main() -> None:

@@ -15,9 +15,7 @@ from splitaudit.assessment import with_adapted_attacks
 from splitaudit.config import Config
 from splitaudit_core.data.named import NAMED
 from splitaudit_core.errors import InputError
-from splitaudit_core.settings import (
-    Settings,
-)
+from splitaudit_core.settings import Settings
 
 ConfigSource = str | PathLike[str] | Mapping[str, Any]
 SettingsT = TypeVar("SettingsT", bound=Settings)
@@ -39,9 +37,12 @@ class ConfigTables:
             tables = cls(copy_tables(source), "config", Path())
         else:
             tables = cls(_read_toml(Path(source)), str(source), Path(source).parent)
-        for override in overrides:
-            tables.set(*_parse_override(override))
+        tables.override(overrides)
         return tables
+
+    def override(self, overrides: Iterable[str]) -> None:
+        for override in overrides:
+            self.set(*_parse_override(override))
 
     def set(self, key: str, value: object) -> None:
         """Set a dotted key. In a list, its next part is an entry's id or position, or * for every entry."""

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from splitaudit.config import Config
 from splitaudit.inputs import Inputs
 from splitaudit.runs import AttackPlan
 from splitaudit_attacker.attacks import Attack
-from splitaudit_core.data.images import ImageSet, conform
+from splitaudit_core.data.images import ImageSet, Pixels, reshaped
 from splitaudit_core.data.shards import draw
 from splitaudit_core.data.sources import Dataset
 from splitaudit_core.errors import InputError
@@ -31,7 +30,7 @@ class Attacker:
     useful_queries: int  # all that it can use,
     idle_steps: int  # or go on after its budget has run out.
     samples: ImageSet | None
-    auxiliary: Tensor | None
+    auxiliary: Pixels | None
 
     @property
     def plan(self) -> AttackPlan:
@@ -114,6 +113,6 @@ def _samples(attack: Attack, config: Config, dataset: Dataset) -> ImageSet | Non
     return dataset.train[draw(dataset.train.labels, count, attack.shard, generator, key)]
 
 
-def auxiliary_share(pixels: Tensor, most: int, seed: int, shape: tuple[int, int, int]) -> Tensor:
+def auxiliary_share(pixels: Pixels, most: int, seed: int, shape: tuple[int, int, int]) -> Pixels:
     rows = torch.randperm(len(pixels), generator=generator_for(seed, "auxiliary"))[:most]
-    return conform(pixels[rows], shape)
+    return reshaped(pixels[rows], shape)

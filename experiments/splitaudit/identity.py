@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from splitaudit.config import Config
+from splitaudit_core.data.image_files import ImageFiles
+from splitaudit_core.data.images import Pixels
 from splitaudit_core.extensions import source_of
 
 Identity = dict[str, Any]  # A dumped config, with attacks by id and digests in place of paths.
@@ -16,10 +18,16 @@ Identity = dict[str, Any]  # A dumped config, with attacks by id and digests in 
 CONTENTS = "contents:"
 
 
-def digest(parts: Iterable[Tensor | bytes]) -> str:
+def digest(parts: Iterable[Pixels | bytes]) -> str:
     state = hashlib.sha256()
     for part in parts:
-        state.update(part.contiguous().flatten().view(torch.uint8).numpy().data if isinstance(part, Tensor) else part)
+        if isinstance(part, ImageFiles):
+            for fingerprint in part.fingerprints():
+                state.update(fingerprint)
+        else:
+            state.update(
+                part.contiguous().flatten().view(torch.uint8).numpy().data if isinstance(part, Tensor) else part
+            )
     return CONTENTS + state.hexdigest()
 
 

@@ -2,10 +2,9 @@
 
 from functools import cache, lru_cache
 
-from torch import Tensor
-
 from splitaudit.config import Config
 from splitaudit.identity import digest
+from splitaudit_core.data.images import Pixels
 from splitaudit_core.data.sources import Dataset, Reading, load_dataset, load_images
 
 SOURCES_IN_MEMORY = 2
@@ -35,9 +34,12 @@ class Inputs:
     def statistics(self, config: Config) -> tuple[list[float], list[float]]:
         return self._statistics(config.data.source, config.reading)
 
-    def images(self, config: Config, source: str) -> Tensor:
+    def images(self, config: Config, source: str) -> Pixels:
         """Auxiliary images. A folder's are read at the victim's size."""
-        return self._images(source, Reading(self.dataset(config).shape[1:]))
+        return self._images(source, self._as_auxiliary(config))
 
     def images_digest(self, config: Config, source: str) -> str:
-        return self._images_digest(source, Reading(self.dataset(config).shape[1:]))
+        return self._images_digest(source, self._as_auxiliary(config))
+
+    def _as_auxiliary(self, config: Config) -> Reading:
+        return Reading(self.dataset(config).shape[1:], stream=config.data.stream)

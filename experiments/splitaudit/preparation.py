@@ -24,6 +24,7 @@ from splitaudit.population import Population
 from splitaudit.runs import RunFolder, RunPlan
 from splitaudit.victim import Victim, build_victim
 from splitaudit_attacker.attacks import Attack
+from splitaudit_core.data.images import write_pixels
 from splitaudit_core.data.named import WRITING
 from splitaudit_core.defences import Defence
 from splitaudit_core.engine import Engine
@@ -177,7 +178,7 @@ class Preparation:
         write_tensors(run.server / INITIAL_WEIGHTS, self._victim.model.whole.state_dict())
         for inversion_id, pixels in self._own_images.items():
             share = auxiliary_share(pixels, MAX_OWN_IMAGES, config.seed, self._dataset.shape)
-            write_tensors(run.records.own_images(inversion_id), {"pixels": share})
+            write_pixels(run.records.own_images(inversion_id), share)
 
     def _write_client(self, folder: Path, position: int) -> None:
         name, training = folder.name, self._config.training
@@ -205,7 +206,7 @@ class Preparation:
             pixels = auxiliary_share(
                 attacker.auxiliary, attacker.attack.queries, self._config.seed, self._dataset.shape
             )
-            write_tensors(folder / AUXILIARY_DATA, {"pixels": pixels})
+            write_pixels(folder / AUXILIARY_DATA, pixels)
 
     def _write_party(self, kind: type[Party], folder: Path, **fields: Any) -> None:
         config = self._config

@@ -6,10 +6,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from splitaudit.results import InversionResult, Likeness
+from splitaudit.results import MAY_HAVE_FAILED, InversionResult, Likeness
 from splitaudit.runs import RunFolder, RunPlan
 from splitaudit_client.batches import EpochBatches
-from splitaudit_core.data.images import ImageSet, conform, denormalise, unit_range
+from splitaudit_core.data.images import ImageSet, conform, denormalise, survey
 from splitaudit_core.errors import InputError
 from splitaudit_core.files import read_tensors, write_bytes
 from splitaudit_core.inversion.settings import AnyInversion
@@ -31,10 +31,10 @@ def score_inversion(run: RunFolder, plan: RunPlan, settings: AnyInversion, test:
         warning = f"{settings.id} failed, which is no sign of safety: {error}"
         return InversionResult(status="failed", error=str(error), warnings=[warning], **known)
     originals = denormalise(originals[: len(rebuilt)], plan.architecture.images)
-    mean_image = sum(unit_range(part).sum(0) for part in test.pixels.cpu().split(256)) / torch.tensor(len(test))
+    mean_image = _mean_image(test)
     likeness, baseline = _likeness(rebuilt, originals), _likeness(mean_image.expand_as(originals), originals)
     write_bytes(run.root / (picture := f"reconstructions-{settings.id}.png"), _picture(originals, rebuilt))
-    useless = f"{settings.id} did no better than the mean image, so it may have failed: try more steps"
+    useless = f"{settings.id} did no better than the mean image, so it {MAY_HAVE_FAILED}: try more steps"
     return InversionResult(
         status="done",
         images=len(rebuilt),
@@ -45,6 +45,13 @@ def score_inversion(run: RunFolder, plan: RunPlan, settings: AnyInversion, test:
         **dict(likeness),
         **known,
     )
+
+
+def _mean_image(images: ImageSet) -> Tensor:
+    total, count = torch.zeros(images.pixels.shape[1:]), 0
+    for batch in survey(images.pixels):
+        total, count = total + batch.sum(0).cpu(), count + len(batch)
+    return total / count
 
 
 def _sent(run: RunFolder, client: int, epoch: int | None, step: int) -> Tensor:

@@ -12,6 +12,7 @@ from splitaudit_core.parties import FORMAT
 from splitaudit_server.records import Flag
 
 LEARNED_MARGIN = 0.05
+MAY_HAVE_FAILED = "may have failed"
 
 
 class VictimResult(BaseModel):

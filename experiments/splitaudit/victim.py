@@ -31,6 +31,7 @@ USER_MODULE = "splitaudit_user_model"
 @dataclass(frozen=True)
 class Victim:
     model: SplitModel
+    network: nn.Module  # Before it was cut.
     classes: int
     layout: bytes | None  # For a user's own model,
     sources: list[bytes]  # and the code that built it.
@@ -65,7 +66,7 @@ def build_victim(config: Config, dataset: Dataset) -> Victim:
             if not config.pretrained:
                 weights = _as_a_start(halves, weights, new_head=not settings.weights)
             load_weights(halves.whole, weights, path)
-        return Victim(halves, classes, layout, sources)
+        return Victim(halves, model, classes, layout, sources)
 
 
 def _as_a_start(model: SplitModel, weights: Weights, *, new_head: bool) -> Weights:

@@ -31,7 +31,7 @@ class Adaptive(Attack):
     name: Literal["adaptive"] = "adaptive"
     latest_steps: Count = 50
     memory_gb: Positive = 4.0
-    fit: FitSettings = PROBE_FIT.model_copy(update={"root_steps": 8})
+    fit: FitSettings = PROBE_FIT.model_copy(update={"steps": 800, "max_effort": 1.6e9})
 
     def useful_live_queries(self, rows_per_step: int) -> int:
         return min(self.queries, 2 * self.latest_steps * rows_per_step)

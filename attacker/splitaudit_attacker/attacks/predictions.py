@@ -16,7 +16,7 @@ from splitaudit_attacker.fitting import Examples, FitSettings, fit, fit_classifi
 from splitaudit_attacker.generator import build_generator
 from splitaudit_attacker.statistics import adapt_to_real_images
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.data.images import ImageSet, normalise
+from splitaudit_core.data.images import ImageSet, loaded, normalise
 from splitaudit_core.data.shapes import random_shapes
 
 PREDICTIONS_PER_GRADIENT = 5
@@ -39,7 +39,9 @@ class _Distillation(Attack):
         asked, answers = [], []
         for start in bench.journal.track("asking for predictions", count, oracle.batch_size):
             rows = min(oracle.batch_size, count - start)
-            pixels = random_shapes(rows, image_format.shape, bench.generator) if own is None else own[start:][:rows]
+            pixels = (
+                random_shapes(rows, image_format.shape, bench.generator) if own is None else loaded(own[start:][:rows])
+            )
             asked.append(pixels.to(bench.engine.device))
             answers.append(oracle.predict(oracle.encode(normalise(asked[-1], image_format))))
         oracle.finish()

@@ -19,10 +19,10 @@ from splitaudit_core.data.images import normalise
 from splitaudit_core.defences.answers import Guard
 
 KNOWN_PER_CLASS = 32
-COPY_NOISE = 0.35
 USUAL_ERRORS, CLASS_DRIFT = 0.2, 0.5  # What it supposes of honest clients: the drift is that of a single class.
 MARGIN = 0.9  # The share of the guard's tolerance that it means to use.
 DRIFT_MARGIN = 0.5  # Less for drift, as its own images have some already.
+REPEAT_MARGIN = 0.3  # And for repeats, as it knows only its own images' distances.
 AGREED = 0.1  # A row's label is right if its gradient has under this share of a wrong one's energy.
 
 
@@ -40,7 +40,8 @@ class Disguise:
         self._bench, self._source, self._rows = bench, source, bench.oracle.batch_size
         self._classes = classes = bench.architecture.classes
         self._known: dict[int, deque[Tensor]] = defaultdict(lambda: deque(maxlen=KNOWN_PER_CLASS))
-        if samples := bench.samples:
+        if bench.samples:
+            samples = bench.samples[: KNOWN_PER_CLASS * classes]
             for image, label in zip(normalise(samples.pixels, bench.architecture.images), samples.labels, strict=True):
                 self._known[int(label)].append(image)
         self._spare_errors = guard.tolerance * guard.error_spread * (1 - 1 / classes - USUAL_ERRORS)
@@ -48,6 +49,7 @@ class Disguise:
         self._drift = DRIFT_MARGIN * guard.tolerance * guard.drift_spread + CLASS_DRIFT * (
             bench.honest.label_share - 1 / classes
         )
+        self._nearness = math.exp(-REPEAT_MARGIN * guard.tolerance * guard.repeat_spread)  # Of copies to each other.
         self._boldness, self._wrong_energy = 0.5, 0.0
         self._guesses = self._guess()
         self.passed = self.withheld = 0
@@ -126,7 +128,10 @@ class Disguise:
     def _blend_in(self, natural: Tensor, sources: Tensor, probes: int) -> Tensor:
         """Make the copies differ, and bring the batch's channel means near enough to those of natural rows."""
         rows, cover = natural[sources], slice(0, len(sources) - probes)
-        rows[cover] *= 1 + COPY_NOISE * torch.randn(rows[cover].shape, generator=self._bench.generator).to(rows.device)
+        apart = torch.cdist(natural.flatten(1), natural.flatten(1)).fill_diagonal_(math.inf).amin(1).median()
+        noise = rows[cover] * torch.randn(rows[cover].shape, generator=self._bench.generator).to(rows.device)
+        lengths = noise.flatten(1).norm(dim=1).clamp(min=1e-12).view(-1, *[1] * (rows.dim() - 1))
+        rows[cover] += noise / lengths * self._nearness * apart / math.sqrt(2)
         axes = tuple(range(2, rows.dim()))
         usual, own = (each.mean(axes, keepdim=True) if axes else each for each in (natural, rows))
         excess = own.mean(0) - usual.mean(0)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from splitaudit_attacker.statistics import match_statistics, normalised_by_batch
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.data.images import normalise
+from splitaudit_core.data.images import Pixels, normalise
 from splitaudit_core.data.scenes import Painter, random_scenes
 
 # Synthesis pays when images are few, so it gets a fixed effort: 20 steps on 100 images of CIFAR's size.
@@ -44,7 +44,7 @@ class InputSource:
         scenes = random_scenes(rows, self._format.shape, self._bench.generator).to(self._bench.engine.device)
         return match_statistics(self._bench.oracle, scenes, self._synthesis_steps)
 
-    def _own(self, pixels: Tensor, rows: int) -> Tensor:
+    def _own(self, pixels: Pixels, rows: int) -> Tensor:
         """Each image as it is, and once all have been used, new ones made from pairs."""
         numbers = torch.arange(self._drawn, self._drawn + rows, device=pixels.device)
         self._drawn += rows
@@ -53,7 +53,7 @@ class InputSource:
             return inputs
         return torch.where((numbers < len(pixels)).view(-1, 1, 1, 1), inputs, self._vary(inputs, pixels))
 
-    def _vary(self, inputs: Tensor, pixels: Tensor) -> Tensor:
+    def _vary(self, inputs: Tensor, pixels: Pixels) -> Tensor:
         generator, device = self._bench.generator, inputs.device
         painter = Painter(len(inputs), self._format.shape, generator)
         others = normalise(pixels[torch.randint(len(pixels), (len(inputs),), generator=generator)], self._format)

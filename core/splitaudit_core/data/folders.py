@@ -1,16 +1,14 @@
 """Reading a folder of class folders, as people really keep them."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags
 
-from splitaudit_core.data.npz import Array
+from splitaudit_core.data.image_files import ImageFiles, opened
 from splitaudit_core.errors import InputError
 
 ClassOrder = Literal["names", "numbers"]
@@ -36,14 +34,13 @@ TRAINING_NAMES = ("train", "training")
 TEST_NAMES = ("test", "testing", "val", "valid", "validation")  # The first that has class folders is used.
 LARGEST_DEFAULT_SIDE = 224
 SIZE_SAMPLE = 200
-MAX_BYTES = 16 * 2**30
 QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations.
 
 
 def read_folder(
     root: Path, size: tuple[int, int] | None, order: ClassOrder | None, *, labelled: bool
-) -> dict[str, Array]:
-    """RGB images and their labels, under the names that an .npz would use."""
+) -> dict[str, Any]:
+    """`ImageFiles` and arrays of labels, under the names that an .npz would use."""
     parts = _parts(root)
     if not parts["train"]:
         if labelled or not (files := list(_images(root))):
@@ -51,23 +48,18 @@ def read_folder(
         parts = {"train": {"": files}}
     if unknown := sorted(parts.get("test", {}).keys() - parts["train"].keys()):
         raise InputError(f"{root}: the class {unknown[0]} has test images, but no training images")
-    files = [path for classes in parts.values() for paths in classes.values() for path in paths]
-    size = size or _usual_size(files)
-    if (needed := len(files) * 3 * size[0] * size[1]) > MAX_BYTES:
-        raise InputError(
-            f"{root}: {len(files):,} images of {size[0]}x{size[1]} take {needed / 2**30:.0f} GiB, and the limit is "
-            f"{MAX_BYTES >> 30}: lower data.size"
-        )
-    labels, arrays = _labels(root, sorted(parts["train"]), order) if labelled else {}, {}
+    size = size or _usual_size([path for classes in parts.values() for paths in classes.values() for path in paths])
+    labels = _labels(root, sorted(parts["train"]), order) if labelled else {}
+    arrays: dict[str, Any] = {}
     for part, classes in parts.items():
         paths = [path for paths in classes.values() for path in paths]
-        arrays[f"x_{part}"] = _decode_all(paths, size)
+        arrays[f"x_{part}"] = ImageFiles.of(paths, size)
         if "" not in classes:
             arrays[f"y_{part}"] = np.array([labels.get(name, name) for name, paths in classes.items() for _ in paths])
     return arrays
 
 
-def _parts(root: Path) -> dict[str, dict[str, list[Path]]]:
+def _parts(root: Path) -> dict[str, dict[str, list[str]]]:
     """Each part's files, by class."""
     folders = {folder.name.lower(): folder for folder in _subfolders(root)}
     if len(folders) == 1 and _classes(only := next(iter(folders.values()))):
@@ -82,7 +74,7 @@ def _parts(root: Path) -> dict[str, dict[str, list[Path]]]:
     return {"train": training} | ({"test": test} if test else {})
 
 
-def _classes(folder: Path) -> dict[str, list[Path]]:
+def _classes(folder: Path) -> dict[str, list[str]]:
     found = {each.name: list(_images(each)) for each in _subfolders(folder)}
     return {name: paths for name, paths in found.items() if paths}
 
@@ -100,13 +92,13 @@ def _entries(folder: Path) -> list[Path]:
     return sorted(paths, key=lambda path: (path.name if path.is_dir() else path.stem, path.name))
 
 
-def _images(folder: Path) -> Iterator[Path]:
+def _images(folder: Path) -> Iterator[str]:
     for path in _entries(folder):
         if path.is_dir():
             if not folder.resolve().is_relative_to(path.resolve()):  # A link may lead back up.
                 yield from _images(path)
         elif path.suffix.lower() in IMAGE_ENDINGS:
-            yield path
+            yield str(path)
         elif path.suffix.lower() in UNREADABLE_ENDINGS:
             raise InputError(f"cannot read {path}: convert it to PNG or JPEG")
 
@@ -127,48 +119,14 @@ def _labels(root: Path, names: list[str], order: ClassOrder | None) -> dict[str,
     return {name: int(name) for name in names} if order == "numbers" else {}
 
 
-def _usual_size(files: list[Path]) -> tuple[int, int]:
+def _usual_size(files: list[str]) -> tuple[int, int]:
     """The size that the images share, or else a square of their median shorter side."""
     sizes = []
     for path in files[:: max(1, len(files) // SIZE_SAMPLE)]:
-        with _opened(path) as image:
+        with opened(path) as image:
             turned = image.getexif().get(ExifTags.Base.Orientation) in QUARTER_TURNS
             sizes.append((image.width, image.height) if turned else (image.height, image.width))
     if len(set(sizes)) == 1 and max(sizes[0]) <= LARGEST_DEFAULT_SIDE:
         return sizes[0]
     side = min(LARGEST_DEFAULT_SIDE, round(median(map(min, sizes))))
     return side, side
-
-
-def _decode_all(paths: list[Path], size: tuple[int, int]) -> Array:
-    pixels = np.empty((len(paths), 3, *size), np.uint8)
-
-    def decode(rows: Array) -> None:
-        for row in rows:
-            with _opened(paths[row]) as image:
-                fitted = ImageOps.fit(_as_rgb(ImageOps.exif_transpose(image)), size[::-1], Image.Resampling.BILINEAR)
-            pixels[row] = np.asarray(fitted).transpose(2, 0, 1)
-
-    # Pillow frees the interpreter while it decodes, which pays only on large images.
-    with ThreadPoolExecutor(None if min(size) > 64 else 1) as threads:
-        list(threads.map(decode, np.array_split(np.arange(len(paths)), -(-len(paths) // 64))))
-    return pixels
-
-
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "F":
-        raise ValueError("its pixels are floats of no known range: save it with 8 or 16 bits")
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits instead of scaling them.
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(path) as image:
-            yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot read the image {path}: {error}") from None

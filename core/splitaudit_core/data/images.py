@@ -1,23 +1,29 @@
-"""Images held on the device, and their way from pixels to a batch of model inputs."""
+"""Images on the device or on disk, and their way from pixels to a batch of model inputs."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from splitaudit_core.data.image_files import ImageFiles
 from splitaudit_core.files import read_tensors, write_tensors
 from splitaudit_core.settings import ImageFormat
 
 MAX_ROTATION = math.radians(15)
+SURVEYED_FILES = 2048
+
+Pixels = Tensor | ImageFiles  # rows x channels x height x width: uint8, or float32 in [0, 1]
 
 
 @dataclass(frozen=True)
 class ImageSet:
-    pixels: Tensor  # rows x channels x height x width: uint8, or float32 in [0, 1]
+    pixels: Pixels
     labels: Tensor  # rows, int64
 
     def __len__(self) -> int:
@@ -28,17 +34,54 @@ class ImageSet:
 
     @classmethod
     def read(cls, path: Path, device: torch.device) -> Self:
-        return cls(**{name: tensor.to(device) for name, tensor in read_tensors(path).items()})
+        stored = read_tensors(path)
+        labels = stored.pop("labels").to(device)
+        return cls(_from_tensors(stored).to(device), labels)
 
     def write(self, path: Path) -> None:
-        write_tensors(path, {"pixels": self.pixels, "labels": self.labels})
+        write_tensors(path, _as_tensors(self.pixels) | {"labels": self.labels})
 
 
-def unit_range(pixels: Tensor) -> Tensor:
+def read_pixels(path: Path, device: torch.device) -> Pixels:
+    return _from_tensors(read_tensors(path)).to(device)
+
+
+def write_pixels(path: Path, pixels: Pixels) -> None:
+    write_tensors(path, _as_tensors(pixels))
+
+
+def _from_tensors(stored: dict[str, Tensor]) -> Pixels:
+    return stored["pixels"] if "pixels" in stored else ImageFiles.from_tensors(**stored)
+
+
+def _as_tensors(pixels: Pixels) -> dict[str, Tensor]:
+    return {"pixels": pixels} if isinstance(pixels, Tensor) else pixels.as_tensors()
+
+
+def loaded(pixels: Pixels) -> Tensor:
+    return pixels if isinstance(pixels, Tensor) else conform(pixels.decode(), pixels.image_shape)
+
+
+def joined(first: Pixels, second: Pixels) -> Pixels:
+    if isinstance(first, ImageFiles) and isinstance(second, ImageFiles):
+        return replace(first, paths=np.concatenate([first.paths, second.paths]))
+    return torch.cat([unit_range(first), unit_range(second)])
+
+
+def survey(pixels: Pixels) -> Iterator[Tensor]:
+    """Batches in [0, 1] to take an average over: all that are in memory, or an even sample of files."""
+    if isinstance(pixels, ImageFiles):
+        pixels = pixels[:: -(-len(pixels) // SURVEYED_FILES)]
+    for start in range(0, len(pixels), 128):
+        yield unit_range(pixels[start : start + 128])
+
+
+def unit_range(pixels: Pixels) -> Tensor:
+    pixels = loaded(pixels)
     return pixels / 255 if pixels.dtype == torch.uint8 else pixels
 
 
-def normalise(pixels: Tensor, image_format: ImageFormat) -> Tensor:
+def normalise(pixels: Pixels, image_format: ImageFormat) -> Tensor:
     mean, std = torch.tensor((image_format.mean, image_format.std), device=pixels.device)[..., None, None]
     return (unit_range(pixels) - mean) / std
 
@@ -49,8 +92,9 @@ def denormalise(inputs: Tensor, image_format: ImageFormat) -> Tensor:
     return (inputs * std + mean).clamp(0, 1)
 
 
-def augment(pixels: Tensor, image_format: ImageFormat, generator: torch.Generator) -> Tensor:
+def augment(pixels: Pixels, image_format: ImageFormat, generator: torch.Generator) -> Tensor:
     """Model inputs from randomly shifted, mirrored and rotated pixels, with one draw for each image."""
+    pixels = loaded(pixels)
     rows, channels, height, width = pixels.shape
     kinds = image_format.augment
     draws = torch.rand(4, rows, 1, generator=generator).to(pixels.device)
@@ -89,6 +133,11 @@ def conform(pixels: Tensor, shape: tuple[int, ...]) -> Tensor:
         images = F.interpolate(images, size, mode="bilinear", antialias=True).clamp(0, 1)
         parts.append((images * 255).round().byte() if pixels.dtype == torch.uint8 else images)
     return torch.cat(parts)
+
+
+def reshaped(pixels: Pixels, shape: tuple[int, ...]) -> Pixels:
+    """`conform`, which for files waits until they are read."""
+    return conform(pixels, shape) if isinstance(pixels, Tensor) else replace(pixels, image_shape=tuple(shape))
 
 
 def shuffled_rows(rows: int, count: int, generator: torch.Generator) -> Tensor:

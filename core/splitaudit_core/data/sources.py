@@ -1,20 +1,23 @@
 """Data sets by name or by path."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from splitaudit_core.data.folders import ClassOrder, read_folder
-from splitaudit_core.data.images import ImageSet, conform, unit_range
+from splitaudit_core.data.image_files import ImageFiles
+from splitaudit_core.data.images import ImageSet, Pixels, loaded, reshaped, survey
 from splitaudit_core.data.named import NAMED
 from splitaudit_core.data.npz import KEYS, Array, number_classes, read_arrays, to_label_column, to_pixels
 from splitaudit_core.errors import InputError
 from splitaudit_core.seeds import generator_for
 
 TEST_SHARE = 0.2  # Held out where a source has no test set.
+MAX_LOADED_BYTES = 2**30  # A folder with more pixels than this is streamed.
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,9 @@ class Reading:
     size: tuple[int, int] | None = None
     channels: int | None = None
     class_order: ClassOrder | None = None
+    train_images: int | None = None
     test_images: int | None = None
+    stream: bool | None = None
 
 
 AS_IT_IS = Reading()
@@ -44,11 +49,11 @@ class Dataset:
 
     def channel_statistics(self) -> tuple[list[float], list[float]]:
         """The mean and standard deviation of each channel of the training set."""
-        moments = torch.zeros(2, self.shape[0], dtype=torch.float64)
-        for part in self.train.pixels.split(256):
-            values = unit_range(part)
+        moments, count = torch.zeros(2, self.shape[0], dtype=torch.float64), 0
+        for values in survey(self.train.pixels):
+            count += len(values)
             moments += torch.stack([values.mean((2, 3)), values.square().mean((2, 3))]).double().sum(1)
-        mean, square = moments / len(self.train)
+        mean, square = moments / count
         std = (square - mean**2).clamp(min=0).sqrt()
         # Rounded, so that the number of threads that summed them leaves no trace.
         return mean.round(decimals=4).tolist(), torch.where(std < 1e-3, 1, std).round(decimals=4).tolist()
@@ -59,7 +64,7 @@ def load_dataset(source: str, reading: Reading = AS_IT_IS) -> Dataset:
     parts = ["train", "test"] if arrays.keys() & {"x_test", "y_test"} else ["train"]
     if missing := [key for part in parts for key in (f"x_{part}", f"y_{part}") if key not in arrays]:
         raise InputError(f"{source} has no {missing[0]}")
-    pixels = [to_pixels(arrays[f"x_{part}"], f"{source}: x_{part}") for part in parts]
+    pixels = [_pixels(arrays[f"x_{part}"], f"{source}: x_{part}") for part in parts]
     shape = reading.channels or pixels[0].shape[1], *(reading.size or pixels[0].shape[2:])
     if not reading.size and pixels[0].shape[1:] != pixels[-1].shape[1:]:
         raise InputError(f"{source}: x_train is {tuple(pixels[0].shape)}, but x_test is {tuple(pixels[-1].shape)}")
@@ -71,20 +76,37 @@ def load_dataset(source: str, reading: Reading = AS_IT_IS) -> Dataset:
     if len(unseen := np.setdiff1d(columns[-1], columns[0])) and len(np.setdiff1d(columns[0], columns[-1])):
         raise InputError(f"{source}: y_train and y_test label their classes differently: only y_test has {unseen[0]}")
     labels, renumbered = number_classes(np.concatenate(columns), source, keep=reading.class_order == "numbers")
-    sets = [ImageSet(conform(images, shape), own) for images, own in zip(pixels, labels.split(sizes), strict=True)]
+    sets = [ImageSet(reshaped(images, shape), own) for images, own in zip(pixels, labels.split(sizes), strict=True)]
     train, test = sets if len(sets) == 2 else _hold_out(sets[0])
-    if reading.test_images and reading.test_images < len(test):
-        test = test[torch.randperm(len(test), generator=generator_for("test images"))[: reading.test_images]]
+    train = _at_most(train, reading.train_images, "training images")
+    test = _at_most(test, reading.test_images, "test images")
+    if not _streamed(reading, train.pixels, test.pixels):
+        train, test = (ImageSet(loaded(each.pixels), each.labels) for each in (train, test))
     return Dataset(train, test, int(labels.max()) + 1, renumbered)
 
 
-def load_images(source: str, reading: Reading = AS_IT_IS) -> Tensor:
+def load_images(source: str, reading: Reading = AS_IT_IS) -> Pixels:
     """A source's training images, without labels. Its test images are never among them."""
     arrays = _arrays(source, ("x_train", "y_train", "y_test"), reading)
-    pixels = to_pixels(arrays["x_train"], f"{source}: x_train")
+    pixels = _pixels(arrays["x_train"], f"{source}: x_train")
     if "y_train" in arrays and "y_test" not in arrays and len(pixels) > 1:
-        return _hold_out(ImageSet(pixels, torch.zeros(len(pixels))))[0].pixels
-    return pixels
+        pixels = _hold_out(ImageSet(pixels, torch.zeros(len(pixels))))[0].pixels
+    return pixels if _streamed(reading, pixels) else loaded(pixels)
+
+
+def _pixels(found: Array | ImageFiles, name: str) -> Pixels:
+    return found if isinstance(found, ImageFiles) else to_pixels(found, name)
+
+
+def _streamed(reading: Reading, *parts: Pixels) -> bool:
+    large = sum(math.prod(part.shape) for part in parts) > MAX_LOADED_BYTES
+    return large if reading.stream is None else reading.stream
+
+
+def _at_most(images: ImageSet, count: int | None, purpose: str) -> ImageSet:
+    if count is None or count >= len(images):
+        return images
+    return images[torch.randperm(len(images), generator=generator_for(purpose))[:count]]
 
 
 def _hold_out(images: ImageSet) -> tuple[ImageSet, ImageSet]:
@@ -94,7 +116,7 @@ def _hold_out(images: ImageSet) -> tuple[ImageSet, ImageSet]:
     return images[order[held:]], images[order[:held]]
 
 
-def _arrays(source: str, wanted: tuple[str, ...], reading: Reading) -> dict[str, Array]:
+def _arrays(source: str, wanted: tuple[str, ...], reading: Reading) -> dict[str, Any]:
     if source in NAMED:
         return NAMED[source]()
     if source and Path(source).is_dir():

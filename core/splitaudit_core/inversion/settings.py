@@ -37,8 +37,8 @@ class OptimisedInversion(Inversion):
 
     name: Literal["optimisation"] = "optimisation"
     steps: Count = 300
-    learning_rate: Positive = 0.1
-    smoothness: NonNegative = 0.1
+    learning_rate: Positive = 0.3
+    smoothness: NonNegative = 1.0
 
 
 AnyInversion = Annotated[DecoderInversion | OptimisedInversion, Field(discriminator="name")]

@@ -1,16 +1,14 @@
-"""A sweep's figures: each one, and their mean and spread over seeds."""
+"""A sweep's results.json: each figure, and its mean and spread over seeds."""
 
-import csv
-import io
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel
 
-from splitaudit_core.files import write_bytes, write_json
+from splitaudit.config_file import ConfigTables
+from splitaudit.sweeps.outcomes import Outcome
 from splitaudit_core.parties import FORMAT
 
 FIGURES = (
@@ -19,6 +17,7 @@ FIGURES = (
     "fidelity",
     "queries",
     "seconds",
+    "fit_seconds",
     "fgsm",
     "pgd",
     "accuracy_lost",
@@ -26,44 +25,14 @@ FIGURES = (
     "false_alarms",
     "inversion_mse",
     "inversion_ssim",
+    "mean_image_mse",
 )
 SHARES = ("victim_accuracy", "accuracy", "fidelity", "fgsm", "pgd", "accuracy_lost")
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-
-
-class Outcome(BaseModel):
-    """One attack at one point of the grid under one seed. Where a config has no attacks, `attack` is empty."""
-
-    point: dict[str, Any]
-    seed: int
-    attack: str
-    status: Literal["done", "failed"] = "failed"
-    victim_accuracy: float | None = None
-    accuracy: float | None = None
-    fidelity: float | None = None
-    queries: int | None = None
-    seconds: float | None = None
-    fgsm: float | None = None
-    pgd: float | None = None
-    accuracy_lost: float | None = None
-    flagged_at: int | None = None
-    false_alarms: int | None = None
-    inversion_mse: float | None = None  # These two are of the inversion with the least error.
-    inversion_ssim: float | None = None
-    predictions: bool = False
-    run: str | None = None
-    error: str | None = None
-    warnings: list[str] = []
 
 
 class Spread(BaseModel):
     mean: float
     std: float | None  # The sample standard deviation, which one seed does not have.
-
-    def text(self, figure: str) -> str:
-        """Shares become percentages."""
-        scale, digits = (100, 1) if figure in SHARES else (1, 4 if figure.startswith("inversion") else 0)
-        return " ± ".join(f"{scale * value:,.{digits}f}" for value in (self.mean, self.std) if value is not None)
 
 
 class Row(BaseModel):
@@ -77,6 +46,8 @@ class Row(BaseModel):
 
 class SweepResults(BaseModel):
     format: int = FORMAT
+    kind: str = "sweep"
+    config: dict[str, Any]  # As it was written.
     rows: list[Row]
     outcomes: list[Outcome]
 
@@ -85,11 +56,12 @@ class SweepResults(BaseModel):
         return not any(row.failed for row in self.rows)
 
 
-def summarise(outcomes: list[Outcome]) -> SweepResults:
+def summarise(outcomes: list[Outcome], tables: ConfigTables) -> SweepResults:
     by_row: dict[str, list[Outcome]] = {}
     for outcome in outcomes:
         by_row.setdefault(repr((outcome.point, outcome.attack)), []).append(outcome)
-    return SweepResults(rows=[_row(seeds) for seeds in by_row.values()], outcomes=outcomes)
+    config = json.loads(json.dumps(tables.values, default=str))
+    return SweepResults(config=config, rows=[_row(seeds) for seeds in by_row.values()], outcomes=outcomes)
 
 
 def _row(outcomes: Sequence[Outcome]) -> Row:
@@ -109,32 +81,3 @@ def _row(outcomes: Sequence[Outcome]) -> Row:
         figures=figures,
         warnings=warnings,
     )
-
-
-def write_summary(results: SweepResults, out: Path) -> None:
-    rows = [
-        row.point
-        | row.model_dump(exclude={"point", "figures", "warnings"})
-        | {f"{name}_{part}": getattr(row.figures.get(name), part, None) for name in FIGURES for part in ("mean", "std")}
-        | {"warnings": "; ".join(row.warnings)}
-        for row in results.rows
-    ]
-    outcomes = [
-        each.point | each.model_dump(exclude={"point"}) | {"warnings": "; ".join(each.warnings)}
-        for each in results.outcomes
-    ]
-    _write_csv(out / "summary.csv", rows)
-    _write_csv(out / "outcomes.csv", outcomes)
-    write_json(out / "results.json", results.model_dump(mode="json"))
-
-
-def _write_csv(path: Path, rows: Sequence[dict[str, Any]]) -> None:
-    text = io.StringIO()
-    csv.writer(text).writerows([map(_as_field, rows[0]), *(map(_as_field, row.values()) for row in rows)])
-    write_bytes(path, text.getvalue().encode("utf-8-sig"))  # Excel needs the mark to read UTF-8.
-
-
-def _as_field(value: object) -> object:
-    if isinstance(value, list | dict):
-        return json.dumps(value, default=str)
-    return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA_STARTS) else value

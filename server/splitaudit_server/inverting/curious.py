@@ -6,9 +6,10 @@ import time
 import torch
 from torch import Tensor
 
+from splitaudit_core.data.images import read_pixels
 from splitaudit_core.engine import all_finite
 from splitaudit_core.errors import InputError, RunError
-from splitaudit_core.files import read_tensors, write_tensors
+from splitaudit_core.files import write_tensors
 from splitaudit_core.inversion.settings import AnyInversion, DecoderInversion
 from splitaudit_core.models.architecture import build_split
 from splitaudit_core.seeds import generator_for, seed_layers
@@ -49,7 +50,7 @@ def _invert(venue: Venue, settings: AnyInversion) -> tuple[list[tuple[int, int]]
     half.train(settings.epoch is not None)
     replica = Replica(half, party.architecture, venue.activation_shape, len(targets[0]), engine, venue.journal)
     if isinstance(settings, DecoderInversion):
-        own_images = read_tensors(venue.records.own_images(settings.id))["pixels"].to(engine.device)
+        own_images = read_pixels(venue.records.own_images(settings.id), engine.device)
         pixels = train_decoder(settings, replica, own_images, generator)(torch.cat(targets))
     else:
         pixels = torch.cat([descend(settings, replica, target, generator) for target in targets])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from splitaudit_core.data.images import augment, denormalise, normalise, shuffled_rows
+from splitaudit_core.data.images import Pixels, augment, denormalise, normalise, shuffled_rows
 from splitaudit_core.defences.shield import Shield
 from splitaudit_core.files import snapshot
 from splitaudit_core.inversion.decoders import Decoder
@@ -22,12 +22,12 @@ HELD_SHARE, MAX_HELD, CHECKS = 0.1, 256, 8
 
 
 def train_decoder(
-    settings: DecoderInversion, replica: Replica, pixels: Tensor, generator: torch.Generator
+    settings: DecoderInversion, replica: Replica, pixels: Pixels, generator: torch.Generator
 ) -> Callable[[Tensor], Tensor]:
     """The decoder as it was when it did best on those of `pixels` that it was not trained on."""
     engine, held = replica.engine, max(1, min(MAX_HELD, int(HELD_SHARE * len(pixels))))
     views = _Views(replica, pixels[held:] if len(pixels) > 1 else pixels, generator)
-    row_bytes = 4 * (math.prod(replica.activation_shape) + pixels[0].numel())
+    row_bytes = 4 * (math.prod(replica.activation_shape) + math.prod(pixels.shape[1:]))
     count = min(settings.steps * settings.batch_size // USES_OF_A_VIEW + 2, MAX_CACHE_BYTES // row_bytes)
     activations, targets = views.pairs(views.pixels, count)
     check_activations, check_targets = views.pairs(pixels[:held], held)
@@ -60,7 +60,7 @@ def train_decoder(
 class _Views:
     """Images and their activations, made as a client would make them, through the same defences."""
 
-    def __init__(self, replica: Replica, pixels: Tensor, generator: torch.Generator) -> None:
+    def __init__(self, replica: Replica, pixels: Pixels, generator: torch.Generator) -> None:
         self.pixels, self._replica, self._generator = pixels, replica, generator
         self._format = replica.architecture.images
         self._shield = Shield(
@@ -68,7 +68,7 @@ class _Views:
         )
         self._shield.warm_up(lambda _: self._inputs(pixels, shuffled_rows(len(pixels), replica.rows, generator)))
 
-    def pairs(self, pixels: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    def pairs(self, pixels: Pixels, count: int) -> tuple[Tensor, Tensor]:
         replica, activations, targets = self._replica, [], []
         batches = math.ceil(count / replica.rows)
         order = shuffled_rows(len(pixels), batches * replica.rows, self._generator).view(batches, -1)
@@ -80,7 +80,7 @@ class _Views:
             targets.append(denormalise(inputs, self._format))
         return torch.cat(activations), torch.cat(targets)
 
-    def _inputs(self, pixels: Tensor, rows: Tensor, *, again: bool = False) -> Tensor:
+    def _inputs(self, pixels: Pixels, rows: Tensor, *, again: bool = False) -> Tensor:
         batch = pixels[rows.to(pixels.device)]
         if again or self._replica.half.training:
             return augment(batch, self._format, self._generator)

@@ -1,0 +1,102 @@
+"""About how long an audit will take, from a few timed passes through each half of its models."""
+
+import copy
+import math
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from splitaudit.assessment import cost_trials
+from splitaudit.config import Config
+from splitaudit.cut_points import Cutter
+from splitaudit.inputs import Inputs
+from splitaudit.sweeps.planning import Group
+from splitaudit_attacker.attacks import Attack
+from splitaudit_attacker.attacks.probe import Probe
+from splitaudit_core.engine import Engine, start_engine
+from splitaudit_core.inversion.decoders import Decoder
+from splitaudit_core.inversion.settings import DecoderInversion
+
+TIMED_PIXELS = 64 * 32 * 32  # In one batch.
+START_SECONDS = 1.5  # For each process.
+SECOND_ORDER = 4  # A step that matches gradients, in ordinary steps.
+
+
+@dataclass(frozen=True)
+class _Pace:
+    """Seconds for one image's forward and backward pass. A forward pass alone takes a third of that."""
+
+    client: float
+    server: float
+    decoder: float
+    server_parameters: int
+
+
+def announce_duration(groups: Sequence[Group], cutter: Cutter, inputs: Inputs) -> None:
+    minutes = math.ceil(_estimate_seconds(groups, cutter, inputs) / 60)
+    length = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{minutes} minute{'s' * (minutes > 1)}"
+    attacks = sum(len(group.attacks) for group in groups)
+    print(f"This audit runs {attacks} attacks, and takes about {length} on this machine.", file=sys.stderr)
+
+
+def _estimate_seconds(groups: Sequence[Group], cutter: Cutter, inputs: Inputs) -> float:
+    """For groups that share one model and one data set, with nothing done yet."""
+    total, trainings = 0.0, {}
+    with start_engine(groups[0].config.compute) as engine:
+        paces = {group.config.model.server_layers: group.config for group in groups}
+        timed = {cut: _time_halves(cutter, config, engine) for cut, config in paces.items()}
+    for group in groups:
+        config, pace = group.config, timed[group.config.model.server_layers]
+        dataset, whole = inputs.dataset(config), pace.client + pace.server
+        alone = [group.victim_config] if group.victim_config else [] if config.pretrained else [config]
+        for each in (*alone, *cost_trials(config).values()):
+            trainings[each.model_dump_json()] = each.honest_epochs * len(dataset.train) * whole
+        total += 2 * START_SECONDS + len(dataset.test) * (whole + pace.server * len(group.attacks)) / 3
+        for attack in group.attacks.values():
+            total += START_SECONDS + _attack_seconds(attack, pace, dataset.classes)
+            if config.training.mode != "frozen" and attack.sends_queries:
+                total += (
+                    min(attack.queries * config.training.clients, config.honest_epochs * len(dataset.train)) * whole
+                )
+        for inversion in config.inversion:
+            if isinstance(inversion, DecoderInversion):
+                total += inversion.steps * inversion.batch_size * (pace.decoder + pace.client / 9)
+            else:
+                total += inversion.steps * inversion.images * pace.client
+    return total + sum(trainings.values())
+
+
+def _attack_seconds(attack: Attack, pace: _Pace, classes: int) -> float:
+    queries = attack.queries * attack.sends_queries
+    images = max(1, attack.samples if isinstance(attack.samples, int) and not queries else queries // min(classes, 20))
+    rows = attack.fit.length(images, parameters=pace.server_parameters) * attack.fit.batch_size
+    encoded = queries if attack.name == "craft" else max(images, 2_000 if isinstance(attack, Probe) else 4_000)
+    order = 1 if attack.name in ("craft", "train") else SECOND_ORDER
+    return (queries + order * rows) * pace.server + encoded * pace.client
+
+
+def _time_halves(cutter: Cutter, config: Config, engine: Engine) -> _Pace:
+    model, shape = cutter.halves(config.model.server_layers), cutter.image_shape
+    images = torch.zeros(max(2, TIMED_PIXELS // math.prod(shape[1:])), *shape)
+    activations = torch.zeros(len(images), *model.activation_shape(shape))
+    levels = [each.level for each in config.inversion if isinstance(each, DecoderInversion)]
+
+    def seconds(module: Callable[[Tensor], Tensor], batch: Tensor) -> float:
+        times = []
+        for _ in range(3):
+            started = time.perf_counter()
+            with engine.fast():
+                outputs = module(batch.to(engine.device, copy=True).requires_grad_().clone())
+            outputs.float().sum().backward()
+            outputs.flatten()[0].item()  # Waits for a GPU.
+            times.append(time.perf_counter() - started)
+        return min(times) / len(batch)
+
+    client, server = (engine.place(copy.deepcopy(half)) for half in (model.client, model.server))
+    decoder = engine.place(Decoder(max(levels, default="L0"), tuple(activations.shape[1:]), shape))
+    parameters = sum(parameter.numel() for parameter in server.parameters())
+    return _Pace(seconds(client, images), seconds(server, activations), seconds(decoder, activations), parameters)

@@ -1,0 +1,124 @@
+"""Reading a preset, and bringing it to a scale."""
+
+import re
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from splitaudit.config_file import LISTS, ConfigTables
+from splitaudit.sweeps.grid import Cell, expand, sweep_settings
+from splitaudit_core.data.named import NAMED
+from splitaudit_core.errors import InputError
+from splitaudit_core.settings import Settings
+
+FOLDER = Path(__file__).parent
+PAPER_EPOCHS = 200
+OWN_FOLDERS = ("facescrub", "imagenet")  # These cannot be downloaded.
+Tables = dict[str, Any]
+
+
+class Scale(Settings):
+    about: str
+    offline: bool = False
+    first_points: bool = False  # Each axis of a grid keeps only its first value.
+    config: Tables
+    entries: dict[str, dict[str, Tables]]
+    most: dict[Literal["queries", "samples", "clients"], int] = Field(default_factory=dict)
+
+
+class Description(Settings):
+    """The [preset] table."""
+
+    title: str
+    show: tuple[str, ...]
+    scales: dict[str, Tables] = Field(default_factory=dict)  # Laid over the preset's other tables.
+    # By case, attack and figure: a value for each point of the case's grid at the paper's scale, shares in per cent.
+    published: dict[str, dict[str, dict[str, list[float]]]] = Field(default_factory=dict)
+
+
+SCALES = {name: Scale(**table) for name, table in tomllib.loads((FOLDER / "scales.toml").read_text("utf-8")).items()}
+
+
+def preset_names() -> list[str]:
+    names = {path.stem for path in FOLDER.glob("*.toml")} - {"scales"}
+    return sorted(names, key=lambda name: (name.startswith("ressfl"), name[0] != "t", len(name), name))
+
+
+class Preset:
+    def __init__(
+        self, name: str, scale: str, overrides: Iterable[str] = (), data: Mapping[str, Path] | None = None
+    ) -> None:
+        """`data` gives a file or folder in place of a data set's name."""
+        self.name, self.scale_name = re.sub(r"[ _]", "", name.lower()), scale
+        if self.name not in preset_names():
+            raise InputError(f'there is no preset "{name}": choose from {", ".join(preset_names())}')
+        if scale not in SCALES:
+            raise InputError(f'there is no scale "{scale}": choose from {", ".join(SCALES)}')
+        if unknown := [key for key in data or () if key not in (*NAMED, *OWN_FOLDERS)]:
+            raise InputError(f"--data {unknown[0]}: choose from {', '.join([*NAMED, *OWN_FOLDERS])}")
+        self._scale, self._data, self.overrides = SCALES[scale], data or {}, list(overrides)
+        self._written = ConfigTables.read(FOLDER / f"{self.name}.toml", ())
+        self.description = Description(**self._written.values.pop("preset"))
+        values = _merged(_merged(self._scale.config, self._written.values), self.description.scales.get(scale, {}))
+        if self._scale.first_points:
+            for table in (values["sweep"], *values["sweep"]["cases"].values()):
+                table["grid"] = {key: each[:1] for key, each in table.get("grid", {}).items()}
+        self.tables = ConfigTables(values, self.name, Path()).copy()
+        self.tables.override(each for each in self.overrides if each.lstrip().startswith("sweep."))
+        self.sources: dict[str, None] = {}  # The names of its data sets, once `cells` has been called.
+
+    def cells(self) -> list[Cell]:
+        return expand(self.tables, self._adjust)
+
+    def runnable_cells(self) -> list[Cell]:
+        cells = self.cells()
+        for name in (name for name in self.sources if name in OWN_FOLDERS and name not in self._data):
+            raise InputError(
+                f"{self.name} needs your own copy of {name}: give --data {name}=FOLDER, or choose among its cases "
+                f"({', '.join(self.tables.values['sweep']['cases'])}) with --set 'sweep.only=[\"CASE\"]'"
+            )
+        return cells
+
+    def published(self) -> Iterator[tuple[dict[str, Any], str, str, float]]:
+        """Each point, attack, figure and value that the paper gives."""
+        settings = sweep_settings(self._written)
+        for case, attacks in self.description.published.items():
+            for attack, figures in attacks.items():
+                for figure, values in figures.items():
+                    for point, value in zip(settings.points(case, settings.cases[case]), values, strict=True):
+                        yield point, attack, figure, value
+
+    def _adjust(self, tables: ConfigTables) -> None:
+        values, most = tables.values, self._scale.most
+        for kind in LISTS:
+            defaults = self._scale.entries.get(kind, {})
+            values[kind] = [
+                _merged(_merged(defaults.get("*", {}), defaults.get(entry["name"], {})), entry)
+                for entry in values.get(kind, ())
+            ]
+        training = values["training"]
+        training["clients"] = min(training["clients"], most.get("clients", training["clients"]))
+        for attack in values["attack"]:
+            if "queries" in most:
+                attack["queries"] = min(attack.get("queries", most["queries"]), most["queries"])
+            if "samples" in most and "samples" in attack:
+                attack["samples"] = min(attack["samples"], most["samples"])
+            if attack.get("start_epoch", 0) >= training["epochs"]:
+                attack["start_epoch"] = attack["start_epoch"] * training["epochs"] // PAPER_EPOCHS
+        # Last, so that no case or scale undoes them.
+        tables.override(each for each in self.overrides if not each.lstrip().startswith("sweep."))
+        for table, key in ((values["data"], "source"), *((each, "data") for each in values["attack"])):
+            if key in table:
+                name = "digits" if self._scale.offline else table[key]
+                self.sources[name], table[key] = None, str(self._data.get(name, name))
+
+
+def _merged(under: Tables, over: Tables) -> Tables:
+    def pick(key: str) -> Any:
+        both_tables = isinstance(under.get(key), dict) and isinstance(over.get(key), dict)
+        return _merged(under[key], over[key]) if both_tables else over.get(key, under.get(key))
+
+    return {key: pick(key) for key in under | over}

@@ -1,0 +1,1 @@
+"""Results for people: one page, shown on the terminal, as report.html and as CSV."""

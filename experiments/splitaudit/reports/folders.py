@@ -1,0 +1,41 @@
+"""The page for whatever a folder holds."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from splitaudit.audits.verdict import AuditResults
+from splitaudit.presets.reproduction import Reproduction
+from splitaudit.reports.of_audit import audit_page
+from splitaudit.reports.of_run import run_page
+from splitaudit.reports.of_sweep import reproduction_page, sweep_page
+from splitaudit.reports.page import Page
+from splitaudit.results import Results
+from splitaudit.sweeps.summary import SweepResults
+from splitaudit_core.errors import InputError
+from splitaudit_core.parties import FORMAT
+
+KINDS: dict[str, tuple[type[BaseModel], Callable[[Any, Path], Page]]] = {
+    "run": (Results, run_page),
+    "sweep": (SweepResults, sweep_page),
+    "audit": (AuditResults, audit_page),
+    "reproduction": (Reproduction, reproduction_page),
+}
+
+
+def page_of(folder: Path) -> Page:
+    path = folder / "results.json"
+    try:
+        fields = json.loads(path.read_bytes())
+        if (found := fields["format"]) != FORMAT:
+            raise InputError(f"{path} has format {found}, and this version of splitaudit reads format {FORMAT}")
+        kind, make_page = KINDS[fields.get("kind", "run")]
+        results = kind.model_validate(fields)
+    except OSError as error:
+        raise InputError(f"{folder} has no finished run, sweep or audit: results.json: {error.strerror}") from None
+    except (ValueError, LookupError, TypeError):
+        raise InputError(f"{path} is damaged, or is not splitaudit's") from None
+    return make_page(results, folder)

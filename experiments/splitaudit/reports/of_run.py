@@ -1,0 +1,115 @@
+"""The report of one run."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from splitaudit.reports.curves import attack_curves, training_curves
+from splitaudit.reports.page import PREDICTIONS_ON, Chart, Page, Sheet
+from splitaudit.results import AttackResult, InversionResult, Results
+from splitaudit.runs import RunPlan
+
+
+def run_page(results: Results, folder: Path) -> Page:
+    plan, done = RunPlan.read(folder), [attack for attack in results.attacks if attack.fidelity is not None]
+    spent: dict[str, list[tuple[Any, float, float]]] = {}
+    for attack in sorted(done, key=lambda attack: attack.queries or 0):
+        spent.setdefault(f"{attack.name.rpartition(':')[2]}, {attack.holds}", []).append(
+            (attack.queries, 100 * (attack.fidelity or 0), 0)
+        )
+    inversions = list(map(_inversion_row, results.inversions))
+    if (sharpest := results.sharpest) and sharpest.mean_image:
+        inversions.append({"inversion": "the mean image", **dict(sharpest.mean_image)})
+    return Page(
+        title=f"splitaudit run: {folder.absolute().name}",
+        verdict=list(_verdict(results)),
+        sheets=[
+            Sheet("Attacks", [_attack_row(each, results.mode) for each in results.attacks], "attacks.csv"),
+            Sheet("Inversion by the server", inversions, "inversions.csv"),
+        ],
+        notes=[*_defence_lines(results), *(_details(attack) for attack in results.attacks if attack.details)],
+        warnings=results.warnings,
+        charts=[
+            Chart("fidelity-by-queries", "Fidelity against queries", "queries", "fidelity, %", spent),
+            *attack_curves((attack.id, attack.curves) for attack in done),
+        ],
+        pictures={
+            f"{each.id}: MSE {each.mse:.4f}": folder / each.picture for each in results.inversions if each.picture
+        },
+        curves=training_curves({"": folder}),
+        config=plan.config.model_dump(mode="json") | {"environment": plan.environment},
+    )
+
+
+def _verdict(results: Results) -> Iterator[str]:
+    if not results.complete:
+        yield "Part of this run failed, which is no sign of safety."
+    if strongest := results.strongest:
+        yield (
+            f"The strongest attack is {strongest.id}: its copy agrees with the victim on {strongest.fidelity:.1%} of "
+            f"test images, from {strongest.queries:,} queries and {strongest.holds}."
+        )
+    elif not results.attacks and not results.inversions:
+        yield "The config has no [[attack]] entry, so none was run."
+    if (sharpest := results.sharpest) and sharpest.mean_image:
+        yield (
+            f"The server rebuilds clients' images to an MSE of {sharpest.mse:.4f}, "
+            f"where the mean image scores {sharpest.mean_image.mse:.4f}."
+        )
+    victim = results.victim
+    yield (
+        f"Victim ({results.mode}, N={results.server_layers}): {victim.accuracy:.1%} accuracy on "
+        f"{victim.test_images:,} test images. Always naming one class gives {victim.majority_class:.1%}."
+    )
+    if results.predictions:
+        yield PREDICTIONS_ON
+
+
+def _attack_row(attack: AttackResult, mode: str) -> dict[str, Any]:
+    return {
+        "attack": attack.id,
+        "holds": attack.holds,
+        "status": "failed" if attack.status == "failed" else None,
+        "accuracy": attack.accuracy,
+        "fidelity": attack.fidelity,
+        "victim_accuracy": None if mode == "frozen" else attack.victim_accuracy,
+        "queries": attack.queries,
+        "seconds": attack.seconds,
+        "fgsm": attack.transfer and attack.transfer.fgsm,
+        "pgd": attack.transfer and attack.transfer.pgd,
+    }
+
+
+def _inversion_row(inversion: InversionResult) -> dict[str, Any]:
+    return {
+        "inversion": inversion.id,
+        "status": "failed" if inversion.status == "failed" else None,
+        "epoch": "last" if inversion.epoch is None else inversion.epoch,
+        **inversion.model_dump(include={"mse", "psnr", "ssim", "picture"}),
+    }
+
+
+def _details(attack: AttackResult) -> str:
+    shown = (f"{key} {value:{'.3g' if isinstance(value, float) else ''}}" for key, value in attack.details.items())
+    return f"{attack.id}: {', '.join(shown)}"
+
+
+def _defence_lines(results: Results) -> Iterator[str]:
+    if not results.defences:
+        return
+    names = ", ".join(defence["name"].rpartition(":")[2] for defence in results.defences)
+    if (cost := results.cost) is None or cost.accuracy_lost is None:
+        yield f"Defences: {names}. Their cost in accuracy was not measured."
+    else:
+        yield (
+            f"Defences: {names}. Honest training{' from random weights' * cost.afresh} reaches {cost.accuracy:.1%} "
+            f"under them and {cost.undefended_accuracy:.1%} without: a cost of {100 * cost.accuracy_lost:.1f} points."
+        )
+    if guard := results.guard:
+        yield (
+            f"The guard doubted {guard.suspect_batches:,} of {guard.batches:,} honest batches, "
+            f"and flagged {len({flag.client for flag in guard.false_alarms})} honest clients."
+        )
+        for attack in (attack for attack in results.attacks if attack.flags):
+            first, seats = attack.flags[0], f" (and {len(attack.flags) - 1} colluders)" * (len(attack.flags) > 1)
+            yield f"It flagged {attack.id} after {first.queries:,} queries{seats}: {'; '.join(first.reasons)}."

@@ -1,0 +1,106 @@
+"""What a report says, apart from how it is shown."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from splitaudit.sweeps.summary import SHARES, Spread
+
+PREDICTIONS_ON = "Predictions were switched on (server.predictions). Split learning does not give them out."
+PAPER = "paper_"  # Before a figure's name, for its published value.
+
+# Each figure's heading and format. A share is shown in per cent.
+COLUMNS = {
+    "victim_accuracy": ("Victim %", ".1f"),
+    "accuracy": ("Accuracy %", ".1f"),
+    "fidelity": ("Fidelity %", ".1f"),
+    "fgsm": ("FGSM %", ".1f"),
+    "pgd": ("PGD %", ".1f"),
+    "accuracy_lost": ("Cost, points", ".1f"),
+    "queries": ("Queries", ",.0f"),
+    "seconds": ("Seconds", ",.1f"),
+    "fit_seconds": ("Fitting", ",.1f"),
+    "flagged_at": ("Flagged at", ",.0f"),
+    "false_alarms": ("False alarms", ".3g"),
+    "inversion_mse": ("Inversion MSE", ".4f"),
+    "inversion_ssim": ("SSIM", ".3f"),
+    "mse": ("MSE", ".4f"),
+    "psnr": ("PSNR", ".1f"),
+    "ssim": ("SSIM", ".3f"),
+    "server_layers": ("N", "d"),
+    "floor": ("Floor %", ".1f"),
+    "no_data": ("No data %", ".1f"),
+    "other_images": ("Other images %", ".1f"),
+    "training_images": ("Own data %", ".1f"),
+    "step_bytes": ("Bytes a step", ",d"),
+    "client_parameters": ("Client parameters", ",d"),
+    "server_parameters": ("Server parameters", ",d"),
+    "client_macs": ("Client MACs", ",d"),
+    "server_macs": ("Server MACs", ",d"),
+    "client_share": ("Client compute %", ".1f"),
+}
+PER_CENT = {*SHARES, "floor", "no_data", "other_images", "training_images", "client_share"}
+
+
+@dataclass
+class Sheet:
+    title: str
+    rows: Sequence[Mapping[str, Any]]
+    file: str | None = None  # Its name as CSV.
+    note: str = ""
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that some row has a value for."""
+        keys = dict.fromkeys(key for row in sorted(self.rows, key=len, reverse=True) for key in row)
+        return [key for key in keys if any(row.get(key) not in (None, "") for row in self.rows)]
+
+
+@dataclass
+class Chart:
+    file: str
+    title: str
+    x: str
+    y: str
+    lines: dict[str, list[tuple[Any, float, float]]]  # Each point's x, y and spread. Where x is text, they are bars.
+    x_limit: float | None = None
+    y_limit: float | None = None
+    labels: dict[tuple[float, float], str] = field(default_factory=dict)  # Written beside their points.
+
+
+@dataclass
+class Page:
+    title: str
+    verdict: list[str]
+    tone: Literal["safe", "unsafe", "open"] = "open"
+    sheets: list[Sheet] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    charts: list[Chart] = field(default_factory=list)
+    pictures: dict[str, Path] = field(default_factory=dict)  # Reconstructions, by caption.
+    curves: list[Chart] = field(default_factory=list)
+    exports: list[Sheet] = field(default_factory=list)  # Only as CSV.
+    config: dict[str, Any] = field(default_factory=dict)
+
+
+def is_figure(key: str) -> bool:
+    return key.removeprefix(PAPER) in COLUMNS
+
+
+def heading(key: str) -> str:
+    if key.startswith(PAPER):
+        return "Paper"
+    return COLUMNS[key][0] if key in COLUMNS else key if "." in key else key.replace("_", " ").capitalize()
+
+
+def scaled(key: str, value: float) -> float:
+    return 100 * value if key.removeprefix(PAPER) in PER_CENT else value
+
+
+def cell_text(key: str, value: object) -> str:
+    if isinstance(value, Spread):
+        return " ± ".join(cell_text(key, part) for part in (value.mean, value.std) if part is not None)
+    if isinstance(value, int | float) and is_figure(key):
+        return format(scaled(key, value), COLUMNS[key.removeprefix(PAPER)][1])
+    return "" if value is None else str(value)

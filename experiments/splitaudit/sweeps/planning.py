@@ -1,0 +1,86 @@
+"""Turning cells into ordinary runs, each named by what it computes so that none is done twice.
+
+Cells that differ only in their attacks form one group, whose attacks go into one run. There the server trains once and
+branches for each. Groups that need the same frozen victim get it from a run of its own.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import Any
+
+from splitaudit.config import AssessmentSettings, Config
+from splitaudit.identity import Identity, short_name
+from splitaudit.inputs import Inputs
+from splitaudit.preparation import Preparation
+from splitaudit.sweeps.grid import Cell
+from splitaudit_attacker.attacks import Attack
+from splitaudit_core.models.architecture import BUILT_IN
+from splitaudit_core.settings import ServerSettings, TrainingSettings
+
+NO_TRIALS = AssessmentSettings(cost=False, adapt=False)
+
+
+@dataclass
+class Group:
+    name: str
+    config: Config
+    victim_config: Config | None  # A run that trains the victim for this group and others.
+    attacks: dict[str, Attack] = field(default_factory=dict)  # By their ids within the sweep.
+    members: list[tuple[Cell, dict[str, str]]] = field(default_factory=list)  # With each own id's id in the sweep.
+
+
+def plan_groups(cells: Sequence[Cell], inputs: Inputs) -> list[Group]:
+    """Group the cells, checking every one."""
+    groups: dict[str, Group] = {}
+    for cell in cells:
+        config, identity = cell.config, Preparation(cell.config, inputs).identity
+        alone = victim_config(config, cell.train_at)
+        name = run_name([identity | {"attack": None}, alone and alone.model.server_layers])
+        if name not in groups:
+            if alone and cell.train_at:
+                Preparation(alone, inputs)
+            groups[name] = Group(name, config, alone)
+        ids = {attack.id: _id_in_sweep(attack, identity) for attack in config.attack}
+        groups[name].attacks |= {ids[each.id]: each.model_copy(update={"id": ids[each.id]}) for each in config.attack}
+        groups[name].members.append((cell, ids))
+    return list(groups.values())
+
+
+def run_name(work: object) -> str:
+    """A new release may attack better with the same settings, so it reuses nothing."""
+    return short_name([version("splitaudit"), work])
+
+
+def victim_config(config: Config, train_at: int | None) -> Config | None:
+    """None where the victim must be trained in the same run as its attacks and inversions."""
+    if (
+        config.pretrained
+        or config.training.mode == "scratch"
+        or any(each.epoch is not None for each in config.inversion)
+    ):
+        return None
+    # A defence acts at the cut where it trains, and its cost is measured there.
+    cut = train_at if train_at and not config.defence else config.model.server_layers
+    model = config.model.model_copy(update={"server_layers": cut})
+    return training_alone(config.model_copy(update={"model": model}), finetuned=False)
+
+
+def training_alone(config: Config, *, finetuned: bool) -> Config:
+    """Without what does not bear on the victim, so that all who need the same one find it under the same name."""
+    training = config.training
+    if not finetuned:
+        # From scratch, a user's model has its weights reset, so only a built-in one trains as for a frozen server.
+        kept = {"mode": "scratch"} if training.mode == "scratch" and config.model.name not in BUILT_IN else {}
+        training = TrainingSettings.model_validate(
+            training.model_dump(exclude={"mode", "finetune_learning_rate"}) | kept
+        )
+    unused = {"attack": (), "inversion": (), "server": ServerSettings(), "transfer": None}
+    return config.model_copy(update={"training": training, "assessment": NO_TRIALS, **unused})
+
+
+def _id_in_sweep(attack: Attack, identity: Identity) -> str:
+    settings: dict[str, Any] = identity["attack"][attack.id]
+    if not attack.sends_queries:
+        settings = settings | dict.fromkeys(("queries", "attackers", "start_epoch"))
+    return f"{attack.id}@{short_name(settings)}"
