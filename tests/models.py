@@ -79,3 +79,7 @@ def awkward():
     )
     head = nn.utils.spectral_norm(nn.Linear(512, 32)), nn.BatchNorm1d(32), nn.ReLU(), Shuffle(32), nn.Linear(32, 10)
     return nn.Sequential(*body, nn.ReLU(), View(), *head)
+
+
+def for_large_images():
+    return nn.Sequential(nn.AvgPool2d(28), nn.Flatten(), nn.Linear(192, 8), nn.ReLU(), nn.Linear(8, 2))

@@ -6,10 +6,10 @@ import pytest
 import torch
 from grpc import StatusCode
 from safetensors.torch import load_file
+from splitaudit.tables import print_results
 
 import models
 import splitaudit
-from splitaudit.tables import print_results
 from splitaudit.transfer import Transfer, TransferSettings
 from splitaudit_core.data.images import ImageSet, normalise
 from splitaudit_core.engine import Engine

@@ -3,10 +3,15 @@ import json
 import statistics
 
 import pytest
+from safetensors.torch import load_file
 
 import splitaudit
+from splitaudit.config_file import ConfigTables
+from splitaudit.reports.files import write_page
+from splitaudit.reports.of_sweep import sweep_page
 from splitaudit.sweeps.grid import expand
-from splitaudit.sweeps.summary import Outcome, summarise, write_summary
+from splitaudit.sweeps.outcomes import Outcome
+from splitaudit.sweeps.summary import summarise
 from support import command, identical, write_config
 
 GAN = {"name": "gan", "queries": 320, "fit": {"steps": 10, "cache": 100}}
@@ -34,7 +39,7 @@ def test_cuts_share_one_victim_and_finished_work_is_skipped(config, tmp_path):
     assert [(row["model.server_layers"], row["seeds"]) for row in rows] == [("2", "1")] * 2 + [("3", "1")] * 2
     assert len({row["victim_accuracy_mean"] for row in rows}) == 1
     assert sessions(out) == ["training"] * 2
-    assert (out / "fidelity-by-model.server_layers.png").read_bytes().startswith(b"\x89PNG")
+    assert (out / "charts" / "fidelity-by-model.server_layers.png").read_bytes().startswith(b"\x89PNG")
     written = {path: path.stat().st_mtime_ns for path in out.rglob("surrogate.safetensors")}
     assert len(written) == 2, "Train-ME sends no queries, so its two budgets are one attack"
 
@@ -55,6 +60,16 @@ def test_an_added_live_attack_shares_the_earlier_epochs_and_equals_a_plain_run(c
     assert identical(surrogate, tmp_path / "plain" / "attacker-gan" / "surrogate.safetensors")
 
 
+def test_a_case_can_start_from_another_cases_victim(config, tmp_path):
+    cases = {"first": {}, "second": {"after": "first", "training.client_learning_rate": 0}, "left out": {"seed": 1}}
+    settings = config(training=ONE_CLIENT, sweep={"cases": cases, "only": ["second"]})
+    results = splitaudit.sweep(settings, tmp_path, progress=False)
+    assert [outcome.point for outcome in results.outcomes] == [{"case": "first"}, {"case": "second"}]
+    first, second = (load_file(tmp_path / outcome.run / "victim.safetensors") for outcome in results.outcomes)
+    assert first["0.0.weight"].equal(second["0.0.weight"])
+    assert not first["4.weight"].equal(second["4.weight"])
+
+
 def test_a_cell_that_diverges_fails_alone(config, tmp_path):
     sweep = {"grid": {"training": {"learning_rate": [1e8, 0.05]}}}
     results = splitaudit.sweep(config(training=ONE_CLIENT | {"mode": "scratch"}, sweep=sweep), tmp_path, progress=False)
@@ -68,7 +83,8 @@ def test_the_summary_averages_completed_seeds_and_keeps_text_as_text(tmp_path):
     outcomes = [
         Outcome(point=point, seed=seed, attack="gm", status="done", fidelity=f) for seed, f in enumerate(fidelities)
     ]
-    write_summary(summarise([*outcomes, Outcome(point=point, seed=3, attack="gm", error="-1")]), tmp_path)
+    outcomes.append(Outcome(point=point, seed=3, attack="gm", error="-1"))
+    write_page(sweep_page(summarise(outcomes, ConfigTables.read({}, ())), tmp_path), tmp_path)
     (row,) = read_csv(tmp_path / "summary.csv")
     assert (row["data.source"], row["seeds"], row["failed"]) == ("'=cmd()", "3", "1")
     assert (float(row["fidelity_mean"]), float(row["fidelity_std"])) == pytest.approx(
@@ -79,7 +95,7 @@ def test_the_summary_averages_completed_seeds_and_keeps_text_as_text(tmp_path):
 
 def test_a_grid_is_the_product_of_its_axes_and_seeds():
     sweep = {"seeds": [4, 5], "grid": {"attack.*.queries": [10, 20], "model": {"width": [0.5]}}}
-    _, cells = expand({"attack": [{"name": "gm"}, {"name": "gan"}], "sweep": sweep}, [])
+    cells = expand(ConfigTables.read({"attack": [{"name": "gm"}, {"name": "gan"}], "sweep": sweep}, ()))
     found = [
         (cell.config.seed, cell.config.model.width, [each.queries for each in cell.config.attack]) for cell in cells
     ]
@@ -97,6 +113,9 @@ def test_a_grid_is_the_product_of_its_axes_and_seeds():
         ({"grid": {"training.epoch": [3]}}, r"unknown key training\.epoch"),
         ({"grid": {"attack.gm.queries": [3]}}, "no entry has the id"),
         ({"grid": {"model.server_layers": [2, 9]}}, "choose from 1 to 4"),
+        ({"cases": {"a": {"training.epoch": 3}}}, r"unknown key training\.epoch"),
+        ({"cases": {"a": {"after": "b"}}}, 'no case "b"'),
+        ({"cases": {"a": {"after": "a"}}}, "come after no other"),
         ({"train_at": 9}, "choose from 1 to 4"),
         ({"seeds": list(range(200)), "grid": {"training.epochs": list(range(200))}}, "the limit is 10,000"),
     ],

@@ -230,6 +230,7 @@ def main() -> None:
         exit_with_parent()
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("matplotlib").setLevel(logging.WARNING)
     try:
         app(prog_name="splitaudit")
     except (InputError, RunError, OSError) as error:

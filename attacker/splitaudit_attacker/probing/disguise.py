@@ -22,6 +22,7 @@ KNOWN_PER_CLASS = 32
 USUAL_ERRORS, CLASS_DRIFT = 0.2, 0.5  # What it supposes of honest clients: the drift is that of a single class.
 MARGIN = 0.9  # The share of the guard's tolerance that it means to use.
 DRIFT_MARGIN = 0.5  # Less for drift, as its own images have some already.
+QUIET_SHARE = 0.25  # Of the channels' directions, those that noise may use.
 REPEAT_MARGIN = 0.3  # And for repeats, as it knows only its own images' distances.
 AGREED = 0.1  # A row's label is right if its gradient has under this share of a wrong one's energy.
 
@@ -112,7 +113,7 @@ class Disguise:
             spread = max(1, left // max(1, needed - whole * most))
             size = min(most, left // spread)
         while True:
-            images = self._source.inputs(self._rows)[: whole + 1]
+            images = self._unalike(whole + 1)
             order = torch.randperm(self._classes, generator=self._bench.generator).tolist()
             for first in itertools.permutations(order, whole):
                 others = [label for label in order if label not in first]
@@ -122,6 +123,16 @@ class Disguise:
                     sources, labels = torch.arange(len(sizes)).clamp(max=whole), torch.tensor([*first, *last])
                     yield images, sources.repeat_interleave(sizes), labels.repeat_interleave(sizes)
 
+    def _unalike(self, count: int) -> Tensor:
+        """Images that are likely to be of different classes, and firmly so."""
+        images = self._source.inputs(self._rows)
+        activations = self._source.encode(images)
+        profiles = activations.flatten(2).mean(2) if activations.dim() > 2 else activations
+        distances, chosen = torch.cdist(profiles, profiles), [0]
+        for _ in range(count):
+            chosen.append(int(distances[chosen[1:] or chosen].amin(0).argmax()))
+        return images[chosen[1:]]
+
     def _most_of_a_label(self) -> int:
         return max(1, int(self._label_share * self._rows))
 
@@ -129,7 +140,7 @@ class Disguise:
         """Make the copies differ, and bring the batch's channel means near enough to those of natural rows."""
         rows, cover = natural[sources], slice(0, len(sources) - probes)
         apart = torch.cdist(natural.flatten(1), natural.flatten(1)).fill_diagonal_(math.inf).amin(1).median()
-        noise = rows[cover] * torch.randn(rows[cover].shape, generator=self._bench.generator).to(rows.device)
+        noise = _unusual(torch.randn(rows[cover].shape, generator=self._bench.generator).to(rows.device), natural)
         lengths = noise.flatten(1).norm(dim=1).clamp(min=1e-12).view(-1, *[1] * (rows.dim() - 1))
         rows[cover] += noise / lengths * self._nearness * apart / math.sqrt(2)
         axes = tuple(range(2, rows.dim()))
@@ -138,3 +149,10 @@ class Disguise:
         drift = excess.square().mean().sqrt() / usual.var(0).mean().sqrt().clamp(min=1e-12)
         rows[cover] -= excess * (1 - self._drift / drift).clamp(min=0) * len(rows) / cover.stop
         return rows
+
+
+def _unusual(noise: Tensor, natural: Tensor) -> Tensor:
+    """The part of it along which natural activations vary least, which the server has learned to make little of."""
+    channels = natural.movedim(1, 0).flatten(1)
+    quiet = torch.linalg.eigh(channels @ channels.T).eigenvectors[:, : math.ceil(QUIET_SHARE * len(channels))]
+    return (noise.movedim(1, -1) @ quiet @ quiet.T).movedim(-1, 1)

@@ -99,6 +99,7 @@ class Preset:
                 _merged(_merged(defaults.get("*", {}), defaults.get(entry["name"], {})), entry)
                 for entry in values.get(kind, ())
             ]
+        self._override_cell(tables)
         training = values["training"]
         training["clients"] = min(training["clients"], most.get("clients", training["clients"]))
         for attack in values["attack"]:
@@ -108,12 +109,14 @@ class Preset:
                 attack["samples"] = min(attack["samples"], most["samples"])
             if attack.get("start_epoch", 0) >= training["epochs"]:
                 attack["start_epoch"] = attack["start_epoch"] * training["epochs"] // PAPER_EPOCHS
-        # Last, so that no case or scale undoes them.
-        tables.override(each for each in self.overrides if not each.lstrip().startswith("sweep."))
+        self._override_cell(tables)  # Again, so that no cap undoes it.
         for table, key in ((values["data"], "source"), *((each, "data") for each in values["attack"])):
             if key in table:
                 name = "digits" if self._scale.offline else table[key]
                 self.sources[name], table[key] = None, str(self._data.get(name, name))
+
+    def _override_cell(self, tables: ConfigTables) -> None:
+        tables.override(each for each in self.overrides if not each.lstrip().startswith("sweep."))
 
 
 def _merged(under: Tables, over: Tables) -> Tables:

@@ -1,0 +1,1 @@
+"""Flower starts the parties, and they speak splitaudit's own protocol. docs/deployment.md says why."""

@@ -1,0 +1,28 @@
+"""A SuperNode plays the parties whose folders its node config names."""
+
+from pathlib import Path
+
+from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+import splitaudit
+
+app = ClientApp()
+
+
+@app.train()
+def play(message: Message, context: Context) -> Message:
+    """One message stands for the whole run."""
+    if not (names := str(context.node_config.get("folders", ""))):
+        raise splitaudit.InputError("start this SuperNode with --node-config 'folders=\"DIR/client-0,DIR/client-1\"'")
+    folders, server = [Path(name.strip()) for name in names.split(",")], str(message.content["run"]["server"])
+    attackers = [folder for folder in folders if folder.name.startswith("attacker-")]
+    if attackers and len(attackers) < len(folders):
+        raise splitaudit.InputError("a node is honest or malicious: give it clients' folders or attackers', not both")
+    for folder in attackers:
+        splitaudit.attack(folder, server=server, progress=False)
+    if not attackers:
+        splitaudit.client(*folders, server=server, progress=False)
+    return Message(
+        RecordDict({"run": ConfigRecord({"played": ",".join(folder.name for folder in folders)})}), reply_to=message
+    )
