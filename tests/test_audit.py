@@ -49,7 +49,17 @@ def test_a_quick_audit_finds_an_unsafe_cut_and_reports_it(frozen, tmp_path):
     assert report.count("data:image/png") >= 5
 
     lenient = command(
-        "audit", file, "--out", out, "--quick", "--max-fidelity", "1", "--set", "audit.min_inversion_mse=0"
+        "audit",
+        file,
+        "--out",
+        out,
+        "--quick",
+        "--max-fidelity",
+        "1",
+        "--set",
+        "audit.min_inversion_mse=0",
+        "--set",
+        "audit.max_inversion_ssim=1",
     )
     assert lenient.returncode == 4
     assert "No setting was shown to meet your limits" in lenient.stdout
@@ -93,6 +103,7 @@ def test_only_a_setting_that_withstood_every_attack_is_recommended(config, tmp_p
     [
         ({}, {}, True, "undecided"),
         ({}, {"doubts": ["the victim has learned next to nothing"]}, False, "undecided"),
+        ({}, {"inversion_ssim": 0.9}, False, "unsafe"),
         ({}, {"accuracy_lost": 0.1}, False, "too costly"),
         ({"max_client_compute": 0.001}, {}, False, "too costly"),
         ({"max_step_mb": 0.001}, {}, False, "too costly"),

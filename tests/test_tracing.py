@@ -28,7 +28,8 @@ def test_every_cut_computes_what_the_model_does(name):
     model, images = NETWORKS[name]().eval(), torch.randn(2, 3, 32, 32)
     for parameter in model.parameters():
         parameter.add_(0.02 * torch.randn_like(parameter))  # Some heads start at zero.
-    assert (count := counted_layers(model)) >= 4
+    count = counted_layers(model)
+    assert count >= 4
     for server_layers in range(1, count):
         halves = split(model, server_layers)
         halves.whole.eval()

@@ -78,7 +78,7 @@ class ModelSettings(Settings):
 class AssessmentSettings(Settings):
     cost: Switch = True
     adapt: Switch = True
-    colluders: Count = Field(10, le=100)
+    colluders: Count = Field(30, le=100)
 
 
 class Config(Settings):

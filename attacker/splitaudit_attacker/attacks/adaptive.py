@@ -50,7 +50,11 @@ class Adaptive(Attack):
                 transcript.add(activations, labels, oracle.query(activations, labels).gradient)
         fall_back(bench, transcript, self.fit)
         kept = len(transcript)
-        warnings = (short_of_memory(kept, kept + transcript.forgotten),) if transcript.forgotten else ()
+        warnings: tuple[str, ...] = (
+            (short_of_memory(kept, kept + transcript.forgotten),) if transcript.forgotten else ()
+        )
+        if details.get("batches_passed") == 0:
+            warnings += ("found no disguise that passed, so it may do better with more attackers or another seed",)
         return Findings(details={"images": kept, **details}, warnings=warnings)
 
 

@@ -6,33 +6,34 @@ guess its first few, and each wrong guess costs a strike.
 
 import itertools
 import math
-from collections import defaultdict, deque
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from splitaudit_attacker.probing.cover import KEPT_PER_CLASS, TRIAL_ROWS, Cover, Known
 from splitaudit_attacker.probing.inputs import InputSource
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.images import normalise
 from splitaudit_core.defences.answers import Guard
 
-KNOWN_PER_CLASS = 32
 USUAL_ERRORS, CLASS_DRIFT = 0.2, 0.5  # What it supposes of honest clients: the drift is that of a single class.
 MARGIN = 0.9  # The share of the guard's tolerance that it means to use.
-DRIFT_MARGIN = 0.5  # Less for drift, as its own images have some already.
+DRIFT_MARGIN = 0.7  # Less for drift, as its own images have some already.
 QUIET_SHARE = 0.25  # Of the channels' directions, those that noise may use.
 REPEAT_MARGIN = 0.3  # And for repeats, as it knows only its own images' distances.
-AGREED = 0.1  # A row's label is right if its gradient has under this share of a wrong one's energy.
+MIN_PROBES = 8
+TRIAL_SHARE = 0.1
+AGREED = 0.15  # A row's label is right if its gradient has under this share of a wrong one's energy.
 
 
 @dataclass(frozen=True)
 class Disguised:
     activations: Tensor
     labels: Tensor
-    inputs: Tensor
-    sources: Tensor  # For each row, its place in `inputs`.
+    rows: list[Known]  # Copies of one image under one label share an entry.
     probes: int  # The last rows.
 
 
@@ -40,11 +41,11 @@ class Disguise:
     def __init__(self, bench: Workbench, guard: Guard, source: InputSource) -> None:
         self._bench, self._source, self._rows = bench, source, bench.oracle.batch_size
         self._classes = classes = bench.architecture.classes
-        self._known: dict[int, deque[Tensor]] = defaultdict(lambda: deque(maxlen=KNOWN_PER_CLASS))
+        self._cover = Cover()
         if bench.samples:
-            samples = bench.samples[: KNOWN_PER_CLASS * classes]
+            samples = bench.samples[: KEPT_PER_CLASS * classes]
             for image, label in zip(normalise(samples.pixels, bench.architecture.images), samples.labels, strict=True):
-                self._known[int(label)].append(image)
+                self._cover.add(Known(image, int(label), rows=TRIAL_ROWS))
         self._spare_errors = guard.tolerance * guard.error_spread * (1 - 1 / classes - USUAL_ERRORS)
         self._label_share = min(1, bench.honest.label_share + MARGIN * guard.tolerance * guard.skew_spread)
         self._drift = DRIFT_MARGIN * guard.tolerance * guard.drift_spread + CLASS_DRIFT * (
@@ -56,19 +57,22 @@ class Disguise:
         self.passed = self.withheld = 0
 
     def batch(self) -> Disguised:
-        inputs = self._source.inputs(self._rows)
-        known = {label: images for label, images in self._known.items() if images}
-        if known:
-            probes = max(1, min(self._rows - 1, round(self._boldness * self._spare_errors * self._rows)))
-            sources, labels = self._cover(known, inputs, self._rows - probes)
-        else:
-            images, sources, labels = next(self._guesses)
-            inputs[: len(images)] = images
-        probes = self._rows - len(labels)
-        activations = self._source.encode(inputs)
-        sources = torch.cat([sources, torch.arange(len(labels), self._rows)]).to(inputs.device)
-        labels = torch.cat([labels.to(inputs.device), self._bench.random_labels(probes)])
-        return Disguised(self._blend_in(activations, sources, probes), labels, inputs, sources, probes)
+        spare = max(1, min(self._rows - 1, round(self._boldness * self._spare_errors * self._rows)))
+        copies = self._copies(self._rows - spare) or next(self._guesses)
+        fresh = self._source.inputs(self._rows)
+        probes = [
+            Known(image.clone(), label)
+            for image, label in zip(fresh[len(copies) :], self._probe_labels(copies), strict=True)
+        ]
+        # The batch is encoded among fresh images, as BatchNorm may be normalising by it.
+        distinct = {id(each.image): each.image for each in copies}
+        for place, image in enumerate(distinct.values()):
+            fresh[place] = image
+        places = {key: place for place, key in enumerate(distinct)}
+        sources = [*(places[id(each.image)] for each in copies), *range(len(copies), self._rows)]
+        activations = self._blend_in(self._source.encode(fresh), torch.tensor(sources), len(probes))
+        labels = torch.tensor([each.label for each in (*copies, *probes)], device=fresh.device)
+        return Disguised(activations, labels, [*copies, *probes], len(probes))
 
     def learn(self, batch: Disguised, gradient: Tensor) -> None:
         """Note which of the batch's labels the server agreed with, from the size of their gradients."""
@@ -78,31 +82,38 @@ class Disguise:
         self.passed, self._boldness = self.passed + 1, min(MARGIN, self._boldness + 0.05)
         energy = gradient.flatten(1).square().sum(1)
         energy = energy - energy.quantile(0.2)  # What is left there is noise.
-        self._wrong_energy = max(0.9 * self._wrong_energy, float(energy.quantile(0.95)))
-        pairs, groups = torch.stack([batch.sources, batch.labels], 1).unique(dim=0, return_inverse=True)
-        means = groups.bincount(energy) / groups.bincount()
-        for (source, label), mean in zip(pairs.tolist(), means.tolist(), strict=True):
-            image, images = batch.inputs[source], self._known[label]
-            held = next((index for index, each in enumerate(images) if each.equal(image)), None)
-            if mean < AGREED * self._wrong_energy and held is None:
-                images.append(image.clone())
-            elif mean > AGREED * self._wrong_energy and held is not None and len(images) > 1:
-                del images[held]
+        # Most probes have a wrong label. A guess has few probes, but the last third of its rows are wrong.
+        wrong = energy[-batch.probes :].median() if batch.probes >= MIN_PROBES else energy.quantile(0.8)
+        self._wrong_energy = max(0.9 * self._wrong_energy, float(wrong), 1e-30)
+        for known, share in zip(batch.rows, (energy / self._wrong_energy).tolist(), strict=True):
+            known.rows, known.wrong = known.rows + 1, known.wrong + min(1, share)
+        for known in dict.fromkeys(batch.rows):
+            if known.error < AGREED:
+                self._cover.add(known)
 
-    def _cover(self, known: dict[int, deque[Tensor]], inputs: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-        """Put known images at the start of `inputs`, with their classes as even as can be."""
-        classes = torch.tensor(list(known))[torch.randperm(len(known), generator=self._bench.generator)]
-        labels = classes.repeat(math.ceil(rows / len(known)))[: min(rows, len(known) * self._most_of_a_label())]
-        draws = torch.randint(2**30, labels.shape, generator=self._bench.generator)
-        places: dict[tuple[int, int], int] = {}
-        picks = [(label, draw % len(known[label])) for label, draw in zip(labels.tolist(), draws.tolist(), strict=True)]
-        sources = torch.tensor([places.setdefault(pick, len(places)) for pick in picks])
-        for (label, index), place in places.items():
-            inputs[place] = known[label][index]
-        return sources, labels
+    def _copies(self, rows: int) -> list[Known]:
+        """Reliable images, with their classes as even as can be, and a few that are on trial."""
+        most, generator = self._most_of_a_label(), self._bench.generator
+        if not (classes := self._cover.reliable(math.ceil(rows / most))):
+            return []
+        trial = [
+            each for each in self._cover.untried()[: round(TRIAL_SHARE * rows / TRIAL_ROWS)] for _ in range(TRIAL_ROWS)
+        ]
+        counts, copies = Counter(each.label for each in trial), []
+        for turn, draw in enumerate(torch.randint(2**30, (rows - len(trial),), generator=generator).tolist()):
+            known = (held := classes[(turn + self.passed) % len(classes)])[draw % len(held)]
+            counts[known.label] += 1
+            copies += [known] * (counts[known.label] <= most)
+        return copies + trial
 
-    def _guess(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Images, and each row's image and label. The same few images get one labelling after another.
+    def _probe_labels(self, copies: list[Known]) -> list[int]:
+        """Random, but for labels that the batch already has plenty of."""
+        counts = torch.tensor([each.label for each in copies]).bincount(minlength=self._classes)
+        room = (self._most_of_a_label() - counts).clamp(min=0) + 1e-6
+        return torch.multinomial(room, self._rows, True, generator=self._bench.generator)[len(copies) :].tolist()
+
+    def _guess(self) -> Iterator[list[Known]]:
+        """Rows for a batch. The same few images get one labelling after another.
 
         They are as few as can fill the batch. The last may get several labels at once, of which one right one will do.
         """
@@ -113,15 +124,15 @@ class Disguise:
             spread = max(1, left // max(1, needed - whole * most))
             size = min(most, left // spread)
         while True:
-            images = self._unalike(whole + 1)
+            *firsts, final = self._unalike(whole + 1)
             order = torch.randperm(self._classes, generator=self._bench.generator).tolist()
             for first in itertools.permutations(order, whole):
                 others = [label for label in order if label not in first]
                 for start in range(0, len(others), spread or len(others)):
                     last = (others * 2)[start : start + min(spread, len(others))]
-                    sizes = torch.tensor([most] * whole + [size] * len(last))
-                    sources, labels = torch.arange(len(sizes)).clamp(max=whole), torch.tensor([*first, *last])
-                    yield images, sources.repeat_interleave(sizes), labels.repeat_interleave(sizes)
+                    guesses = [(Known(*each), most) for each in zip(firsts, first, strict=False)]
+                    guesses += [(Known(final, label), size) for label in last]
+                    yield [known for known, copies in guesses for _ in range(copies)]
 
     def _unalike(self, count: int) -> Tensor:
         """Images that are likely to be of different classes, and firmly so."""

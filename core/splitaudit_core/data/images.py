@@ -16,7 +16,7 @@ from splitaudit_core.files import read_tensors, write_tensors
 from splitaudit_core.settings import ImageFormat
 
 MAX_ROTATION = math.radians(15)
-SURVEYED_FILES = 2048
+SURVEYED_FILES, SURVEY_PIXELS = 2048, 2**20
 
 Pixels = Tensor | ImageFiles  # rows x channels x height x width: uint8, or float32 in [0, 1]
 
@@ -72,8 +72,9 @@ def survey(pixels: Pixels) -> Iterator[Tensor]:
     """Batches in [0, 1] to take an average over: all that are in memory, or an even sample of files."""
     if isinstance(pixels, ImageFiles):
         pixels = pixels[:: -(-len(pixels) // SURVEYED_FILES)]
-    for start in range(0, len(pixels), 128):
-        yield unit_range(pixels[start : start + 128])
+    rows = max(1, SURVEY_PIXELS // math.prod(pixels.shape[1:]))
+    for start in range(0, len(pixels), rows):
+        yield unit_range(pixels[start : start + rows])
 
 
 def unit_range(pixels: Pixels) -> Tensor:

@@ -30,6 +30,7 @@ class AuditSettings(Settings):
     attacker: Holding = "training-images"
     max_fidelity: Share = 0.8
     min_inversion_mse: NonNegative = 0.02
+    max_inversion_ssim: Share = 0.6  # A wrong brightness alone gives a large MSE, and hides nothing.
     max_accuracy_lost: Share = 0.02
     max_client_compute: Share = 1.0
     max_step_mb: Positive | None = None

@@ -109,7 +109,9 @@ def _measured(suite: Suite, found: Sequence[tuple[Outcome, Config]]) -> Setting:
         accuracy_lost=max(values("accuracy_lost"), default=None),
         step_bytes=cut.step_bytes,
         client_share=cut.client_share,
-        **sharpest.model_dump(include={"inversion_mse", "inversion_ssim", "picture"}),
+        inversion_mse=sharpest.inversion_mse,
+        inversion_ssim=max(values("inversion_ssim"), default=None),
+        picture=sharpest.picture,
     )
 
 
@@ -119,6 +121,8 @@ def _with_verdict(setting: Setting, limits: AuditSettings) -> Setting:
         leaks.append(f"the model is copied at {fidelity:.1%} fidelity")
     if setting.inversion_mse is not None and setting.inversion_mse < limits.min_inversion_mse:
         leaks.append(f"images are rebuilt to an MSE of {setting.inversion_mse:.4f}")
+    elif (ssim := setting.inversion_ssim or 0) > limits.max_inversion_ssim:
+        leaks.append(f"images are rebuilt to an SSIM of {ssim:.2f}")
     if (lost := setting.accuracy_lost or 0) > limits.max_accuracy_lost:
         costs.append(f"it costs {100 * lost:.1f} points of accuracy")
     if setting.client_share > limits.max_client_compute:

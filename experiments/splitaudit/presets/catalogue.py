@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from splitaudit.config_file import LISTS, ConfigTables
+from splitaudit.config_file import LISTS, ConfigTables, copy_tables
 from splitaudit.sweeps.grid import Cell, expand, sweep_settings
 from splitaudit_core.data.named import NAMED
 from splitaudit_core.errors import InputError
@@ -62,11 +62,12 @@ class Preset:
         self._scale, self._data, self.overrides = SCALES[scale], data or {}, list(overrides)
         self._written = ConfigTables.read(FOLDER / f"{self.name}.toml", ())
         self.description = Description(**self._written.values.pop("preset"))
-        values = _merged(_merged(self._scale.config, self._written.values), self.description.scales.get(scale, {}))
+        own = self.description.scales.get(scale, {})
+        values = copy_tables(_merged(_merged(self._scale.config, self._written.values), own))
         if self._scale.first_points:
             for table in (values["sweep"], *values["sweep"]["cases"].values()):
                 table["grid"] = {key: each[:1] for key, each in table.get("grid", {}).items()}
-        self.tables = ConfigTables(values, self.name, Path()).copy()
+        self.tables = ConfigTables(values, self.name, Path())
         self.tables.override(each for each in self.overrides if each.lstrip().startswith("sweep."))
         self.sources: dict[str, None] = {}  # The names of its data sets, once `cells` has been called.
 

@@ -50,8 +50,8 @@ def _verdict(results: AuditResults) -> Iterator[str]:
         yield f"None of the {len(settings)} settings that were tried meets your limits."
     yield (
         f"The limits: fidelity of at most {limits.max_fidelity:.1%} for an attacker with {HOLDS[limits.attacker]}, "
-        f"inversion MSE of at least {limits.min_inversion_mse:g}, and at most {100 * limits.max_accuracy_lost:g} "
-        "points of accuracy lost."
+        f"inversion MSE of at least {limits.min_inversion_mse:g} and SSIM of at most {limits.max_inversion_ssim:g}, "
+        f"and at most {100 * limits.max_accuracy_lost:g} points of accuracy lost."
     )
     if results.quick:
         yield "This was a quick audit. It can show that a cut is unsafe, never that it is safe."
@@ -71,7 +71,15 @@ def _row(setting: Setting, results: AuditResults) -> dict[str, Any]:
         "verdict": setting.verdict,
         **{holding.replace("-", "_"): setting.fidelity[holding] for holding in _holdings(results)},
         **setting.model_dump(
-            include={"floor", "inversion_mse", "victim_accuracy", "accuracy_lost", "step_bytes", "client_share"}
+            include={
+                "floor",
+                "inversion_mse",
+                "inversion_ssim",
+                "victim_accuracy",
+                "accuracy_lost",
+                "step_bytes",
+                "client_share",
+            }
         ),
     }
 

@@ -31,7 +31,7 @@ class Outcome(BaseModel):
     accuracy_lost: float | None = None
     flagged_at: int | None = None
     false_alarms: int | None = None
-    inversion_mse: float | None = None  # These are of the inversion with the least error.
+    inversion_mse: float | None = None  # Beside an attack, these are the best of any inversion.
     inversion_ssim: float | None = None
     mean_image_mse: float | None = None
     picture: str | None = None
@@ -64,6 +64,8 @@ class Work:
         inverted = self.inverted
         found = {each.id: each for each in self.runs[inverted].inversions} if inverted else {}
         sharpest = self.runs[inverted].sharpest if inverted else None
+        if sharpest:
+            sharpest = sharpest.model_copy(update={"ssim": max(each.ssim or 0 for each in found.values())})
 
         def outcome(
             name: str, inversion: InversionResult | None, run: RunFolder | None, attack: AttackResult | None = None
