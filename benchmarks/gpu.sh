@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Everything that needs a GPU, most important first: benchmarks/gpu.sh OUT [--set KEY=VALUE ...]
-# The settings go to the last stage, which continues where it stopped if you run this again.
+# Everything that needs a GPU, most important first: benchmarks/gpu.sh OUT [--data NAME=PATH] [--set KEY=VALUE] ...
+# The options go to the last stage, which continues where it stopped if you run this again.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 out=$1
@@ -13,4 +13,4 @@ if [ ! -e "$out/benchmark.txt" ]; then
   (cd "$root" && python -m benchmarks --full training queries attacks) | tee "$out/benchmark.partial"
   mv "$out/benchmark.partial" "$out/benchmark.txt"
 fi
-python -m splitaudit sweep "$root/benchmarks/table2.toml" --out "$out/table2" "$@"
+python -m splitaudit reproduce table2 --scale paper --out "$out/table2" "$@"

@@ -47,7 +47,7 @@ def _lines(plot: Axes, chart: Chart, xs: list[float]) -> list[Any]:
         marker = MARKERS[index % len(MARKERS)] if len(points) <= MAX_MARKED else None
         style = "-" if index < 10 else "--"  # The colours repeat.
         handles.append(plot.errorbar(x, y, spread if any(spread) else None, marker=marker, linestyle=style))
-    if min(xs) > 0 and max(xs) / min(xs) >= LOG_SCALE_RATIO and len(xs) <= MAX_TICKS:
+    if chart.x == "queries" and min(xs) > 0 and max(xs) / min(xs) >= LOG_SCALE_RATIO:
         plot.set_xscale("log")
         plot.xaxis.set_minor_locator(NullLocator())
         plot.xaxis.set_major_formatter("{x:,g}")

@@ -20,7 +20,8 @@ Lines = dict[str, list[tuple[Any, float, float]]]
 def sweep_page(results: SweepResults, folder: Path) -> Page:
     outcomes, failed = results.outcomes, sum(row.failed for row in results.rows)
     verdict = [f"{failed} of {len(outcomes)} results failed, which is no sign of safety."] if failed else []
-    if attacked := [row for row in results.rows if "fidelity" in row.figures]:
+    rows = _without_lone_case(results.rows)
+    if attacked := [row for row in rows if "fidelity" in row.figures]:
         top = max(attacked, key=lambda row: row.figures["fidelity"].mean)
         verdict.append(f"The highest fidelity is {top.figures['fidelity'].mean:.1%}: {label(top.point, top.attack)}.")
     verdict += [PREDICTIONS_ON] * any(outcome.predictions for outcome in outcomes)
@@ -33,8 +34,8 @@ def sweep_page(results: SweepResults, folder: Path) -> Page:
         sheets=[_sheet(results.rows, [_shown(row, SHOWN) for row in results.rows])],
         warnings=list(dict.fromkeys(text for each in outcomes for text in each.warnings or filter(None, [each.error]))),
         charts=[
-            *_charts(results.rows, "fidelity"),
-            *_charts(results.rows, "inversion_mse"),
+            *_charts(rows, "fidelity"),
+            *_charts(rows, "inversion_mse"),
             _trade_off(attacked),
             *attack_curves((label(each.point, each.attack), each.curves) for each in outcomes),
         ],
@@ -86,6 +87,12 @@ def label(point: Point, *more: str, without: str = "") -> str:
         if key != without
     )
     return ", ".join(filter(None, [*more, *parts]))
+
+
+def _without_lone_case(rows: list[Row]) -> list[Row]:
+    if len({row.point.get(CASE) for row in rows}) > 1:
+        return rows
+    return [row.model_copy(update={"point": {key: row.point[key] for key in row.point if key != CASE}}) for row in rows]
 
 
 def _shown(row: Row, names: Iterable[str]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from splitaudit.sweeps.grid import CUT
 from splitaudit.sweeps.summary import SHARES, Spread
 
 PREDICTIONS_ON = "Predictions were switched on (server.predictions). Split learning does not give them out."
@@ -91,6 +92,8 @@ def is_figure(key: str) -> bool:
 def heading(key: str) -> str:
     if key.startswith(PAPER):
         return "Paper"
+    if key == CUT:
+        return "N"
     return COLUMNS[key][0] if key in COLUMNS else key if "." in key else key.replace("_", " ").capitalize()
 
 
