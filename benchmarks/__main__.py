@@ -9,7 +9,7 @@ from typing import Annotated
 import torch
 import typer
 
-from benchmarks import attacks, commands, memory, scaling, throughput
+from benchmarks import attacks, capacity, commands, memory, scaling, throughput
 from benchmarks.rig import Rig
 from splitaudit.processes import ALLOCATOR_ENVIRONMENT
 
@@ -20,6 +20,7 @@ SECTIONS = {
     "attacks": attacks.measure,
     "memory": memory.measure,
     "scaling": scaling.measure,
+    "capacity": capacity.measure,
     "commands": commands.measure,
 }
 Section = StrEnum("Section", list(SECTIONS))  # type: ignore[misc]

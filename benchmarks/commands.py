@@ -36,10 +36,24 @@ def measure(rig: Rig) -> None:
         run = partial(splitaudit.run, config, out := rig.new_path(), progress=False)
         _both(f"run, {title}", ["run", config, "--out", rig.new_path()], run)
         _both(f"score, {title}", ["score", out], partial(splitaudit.score, out, progress=False))
+        _both(f"report, {title}", ["report", out], partial(splitaudit.report, out))
+        _both(f"cuts, {title}", ["cuts", config], partial(splitaudit.cuts, config))
+    _suites(rig, small)
     splitaudit.sweep(small, out := rig.new_path(), progress=False)
     again = partial(splitaudit.sweep, small, out, progress=False)
     _both("sweep, digits, with nothing left to do", ["sweep", small, "--out", out], again)
     _by_hand(rig, small)
+
+
+def _suites(rig: Rig, small: Path) -> None:
+    _both("reproduce, the list", ["reproduce"], splitaudit.list_presets)
+    smoke = partial(splitaudit.reproduce, "table5", rig.new_path(), scale="smoke", progress=False)
+    _both("reproduce table5, smoke", ["reproduce", "table5", "--scale", "smoke", "--out", rig.new_path()], smoke)
+    one_cut = "audit.cuts=[2]"
+    quick = partial(splitaudit.audit, small, rig.new_path(), quick=True, overrides=[one_cut], progress=False)
+    _both(
+        "audit, digits, quick, one cut", ["audit", small, "--quick", "--set", one_cut, "--out", rig.new_path()], quick
+    )
 
 
 def _by_hand(rig: Rig, config: Path) -> None:

@@ -87,8 +87,8 @@ def test_noise_in_place_of_gradients_takes_the_gain_away(frozen, tmp_path, monke
 
     true_gradient, generator = FrozenLayers.gradient, torch.Generator().manual_seed(0)
 
-    def noise(self, step):
-        gradient = true_gradient(self, step)
+    def noise(self, *arguments):
+        gradient = true_gradient(self, *arguments)
         return torch.randn(gradient.shape, generator=generator) * gradient.std()
 
     monkeypatch.setattr(FrozenLayers, "gradient", noise)

@@ -104,6 +104,7 @@ def test_only_a_setting_that_withstood_every_attack_is_recommended(config, tmp_p
         ({}, {}, True, "undecided"),
         ({}, {"doubts": ["the victim has learned next to nothing"]}, False, "undecided"),
         ({}, {"inversion_ssim": 0.9}, False, "unsafe"),
+        ({}, {"fidelity": 0.6, "test_images": 5}, False, "undecided"),
         ({}, {"accuracy_lost": 0.1}, False, "too costly"),
         ({"max_client_compute": 0.001}, {}, False, "too costly"),
         ({"max_step_mb": 0.001}, {}, False, "too costly"),
@@ -113,6 +114,14 @@ def test_low_fidelity_alone_recommends_nothing(config, audit, change, quick, ver
     results = judged(config(audit=audit), lambda point, attack: change, quick=quick)
     assert {each.verdict for each in results.settings} == {verdict}
     assert not results.recommended
+
+
+def test_accuracy_that_further_training_destroys_counts_against_a_defence(config):
+    def change(point, attack):
+        return {"victim_accuracy": 0.7, "accuracy_lost": 0.0} if point["case"] == "l1" else {}
+
+    verdicts = {each.defences: each.verdict for each in judged(config(defence=[L1]), change).settings}
+    assert verdicts == {"none": "meets the limits", "l1": "too costly"}
 
 
 def test_the_limit_applies_to_the_attacker_that_the_user_fears(config):
@@ -136,7 +145,12 @@ def test_cuts_lists_each_cuts_traffic_and_work(config, tmp_path):
 
 @pytest.mark.parametrize(
     ("audit", "message"),
-    [({"cuts": [9]}, "choose from 1 to 4"), ({"max_fidelity": 80}, "audit.max_fidelity"), ({"cut": [1]}, "is it cuts")],
+    [
+        ({"cuts": [9]}, "audit.cuts has 9: choose from 1, 2, 3, 4"),
+        ({"attacker": "other-images"}, "audit.auxiliary"),
+        ({"max_fidelity": 80}, "audit.max_fidelity"),
+        ({"cut": [1]}, "is it cuts"),
+    ],
 )
 def test_a_bad_audit_is_refused_before_anything_runs(config, tmp_path, audit, message):
     with pytest.raises(splitaudit.InputError, match=message):

@@ -14,11 +14,20 @@ import psutil
 import pytest
 
 import splitaudit
-from support import PATIENCE, identical, started, unused_address, wait_until, write_config
+from support import PATIENCE, child_named, identical, started, unused_address, wait_until, write_config
 
 BIN = Path(sys.executable).parent
 APP = Path(__file__).parents[1] / "flower"
 PROBE = {"name": "probe", "queries": 300, "fit": {"steps": 10}}
+TWO_NODES = """
+import pathlib, signal, sys
+from ray.cluster_utils import Cluster
+node = {"num_cpus": 1, "object_store_memory": 10**8}
+cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+cluster.add_node(**node)
+pathlib.Path(sys.argv[1]).write_text(cluster.address)
+signal.pause()
+"""
 QUIET = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
@@ -61,29 +70,24 @@ def listening(address):
     return False
 
 
-def worker_of_a_party(nodes):
-    for node in nodes:
-        for child in node.children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                if "splitaudit server" in " ".join(child.cmdline()):
-                    return child.parent().parent()
-    return None
+def worker_of_a_party(cluster):
+    """A party's parent is the nursery, and the nursery's is the worker."""
+    server = child_named(cluster, "splitaudit server")
+    return server and server.parent().parent()
 
 
 @pytest.mark.long
-def test_a_sweep_on_two_ray_nodes_survives_a_killed_worker_and_equals_a_local_one(config, service, tmp_path):
+def test_a_sweep_on_two_ray_nodes_survives_a_killed_worker_and_equals_a_local_one(
+    config, service, tmp_path, monkeypatch
+):
     settings = config(training={"clients": 1, "epochs": 4}, attack=[PROBE], sweep={"seeds": [0, 1]})
-    file, address = write_config(tmp_path / "sweep.toml", settings), unused_address()
-    node = ["ray", "start", "--block", "--num-cpus=1", "--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]
+    file, announcement = write_config(tmp_path / "sweep.toml", settings), tmp_path / "address"
     with tempfile.TemporaryDirectory() as short:  # Ray's sockets need a short path.
-        nodes = [
-            service(*node, "--head", f"--port={port(address)}", "--include-dashboard=false", f"--temp-dir={short}")
-        ]
-        wait_until(lambda: "Ray runtime started" in (tmp_path / "service-0.log").read_text())
-        nodes.append(service(*node, f"--address={address}"))
-        wait_until(lambda: "Ray runtime started" in (tmp_path / "service-1.log").read_text())
+        monkeypatch.setenv("RAY_TMPDIR", short)
+        cluster = service(sys.executable, "-c", TWO_NODES, announcement)
+        address = wait_until(lambda: announcement.exists() and announcement.read_text())
         with started("sweep", file, "--out", tmp_path / "ray", "--ray", address) as sweep:
-            worker = wait_until(lambda: worker_of_a_party(nodes) or sweep.poll() is not None)
+            worker = wait_until(lambda: worker_of_a_party(cluster) or sweep.poll() is not None)
             assert sweep.poll() is None, sweep.communicate()
             assert worker.cmdline()[0].startswith("ray::")
             worker.kill()

@@ -79,7 +79,7 @@ def test_mixed_sizes_become_one_and_a_val_folder_is_the_test_set(tmp_path):
     for number, side in enumerate((10, 20, 20, 20, 40, 20)):
         save(
             grey(number, (side, 2 * side)),
-            tmp_path / ("train" if number < 4 else "Val") / "ab"[number % 2] / f"{number}.jpg",
+            tmp_path / ("training_set" if number < 4 else "Val") / "ab"[number % 2] / f"{number}.jpg",
         )
     found = load_dataset(str(tmp_path), BY_NAME)
     assert (found.shape, len(found.train), len(found.test)) == ((3, 20, 20), 4, 2)
@@ -90,6 +90,21 @@ def test_mixed_sizes_become_one_and_a_val_folder_is_the_test_set(tmp_path):
 )
 def test_an_image_that_cannot_be_read_is_named(tmp_path, name, message):
     (clean_folder(tmp_path) / name).write_bytes(b"\xff\xd8")
+    with pytest.raises(splitaudit.InputError, match=message):
+        load_dataset(str(tmp_path), BY_NAME)
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        (("old/cat", "old/dog", "new/cat", "new/dog"), "either could be the classes"),
+        (("car", "train/steam", "train/diesel"), "neither the training set nor the test set"),
+        (("train/cat", "train/dog", "val"), "has no class folders"),
+    ],
+)
+def test_an_ambiguous_layout_is_refused(tmp_path, folders, message):
+    for number, name in enumerate(folders):
+        save(grey(number), tmp_path / name / "0.png")
     with pytest.raises(splitaudit.InputError, match=message):
         load_dataset(str(tmp_path), BY_NAME)
 

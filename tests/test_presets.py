@@ -62,6 +62,8 @@ def test_the_list_gives_each_presets_data_and_cost(scale):
         ("table2", {"data": {"cifar": "x.npz"}}, "--data cifar: choose"),
         ("figure6", {}, "--data imagenet=FOLDER"),
         ("table2", {"overrides": ['sweep.only=["thawed"]']}, 'no case "thawed"'),
+        ("table2", {"overrides": ["model.server_layers=8"]}, "varies that"),
+        ("table2", {"overrides": ["seed=1"]}, "sweep.seeds"),
         ("table2", {"scale": "smoke", "gpus": 0.5}, "needs --ray"),
     ],
 )

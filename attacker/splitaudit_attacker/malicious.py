@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from splitaudit_attacker.attacks import AnyAttack, Attack, Findings
-from splitaudit_attacker.attacks.train import fall_back
+from splitaudit_attacker.attacks.salvage import fall_back
 from splitaudit_attacker.fitting import FITTING
 from splitaudit_attacker.lines import Line
 from splitaudit_attacker.oracle import FROZEN_BATCH, CutOff, open_oracle

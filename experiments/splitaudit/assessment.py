@@ -20,15 +20,12 @@ def with_adapted_attacks(config: Config) -> Config:
     by_seat = any(isinstance(defence, Guard | QueryBudget) for defence in config.defence)
     for holding in dict.fromkeys(map(_holding, asking)):
         alike = [attack for attack in asking if _holding(attack) == holding]
+        queries = max(attack.queries for attack in alike)
+        seats = max(config.assessment.colluders if by_seat else 1, *(attack.attackers for attack in alike))
         for name, kind in (("adaptive", Adaptive), ("probe", Probe)):
-            if any(isinstance(attack, kind) for attack in alike):
-                continue
-            entry = dict(holding) | {
-                "id": _unused_id(name, attacks),
-                "queries": max(attack.queries for attack in alike),
-                "attackers": max(config.assessment.colluders if by_seat else 1, *(each.attackers for each in alike)),
-            }
-            attacks.append(kind.model_validate(entry))
+            if not any(isinstance(each, kind) and (each.queries, each.attackers) == (queries, seats) for each in alike):
+                entry = {"id": _unused_id(name, attacks), "queries": queries, "attackers": seats}
+                attacks.append(kind.model_validate(dict(holding) | entry))
     if not any(isinstance(attack, Train) for attack in attacks):
         samples = max((attack.samples for attack in attacks if isinstance(attack.samples, int)), default=None)
         attacks.append(Train(id=_unused_id("floor", attacks), samples=samples))

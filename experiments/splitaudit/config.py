@@ -12,7 +12,8 @@ from splitaudit_attacker.attacks import AnyAttack
 from splitaudit_core.data.folders import ClassOrder
 from splitaudit_core.data.shards import Sharding
 from splitaudit_core.data.sources import Reading
-from splitaudit_core.defences import AnyDefence
+from splitaudit_core.defences import AnyDefence, find
+from splitaudit_core.defences.answers import Guard
 from splitaudit_core.inversion.settings import AnyInversion
 from splitaudit_core.models.architecture import BUILT_IN
 from splitaudit_core.settings import (
@@ -150,6 +151,8 @@ class Config(Settings):
                 raise ValueError(f'two {kind}s have the id "{repeated}": give each its own {kind}.id')
         if repeated := _repeated(defence.label for defence in self.defence):
             raise ValueError(f'the defence "{repeated}" is listed twice')
+        if self.training.clients < 2 and find(Guard, self.defence):
+            raise ValueError("defence.guard compares each client with others, so training.clients must be 2 or more")
         if epochs == 0 and (unmet := self._unmet_defences()):
             raise ValueError(
                 f"defence.{unmet[0]} takes effect through training, and training.epochs is 0: raise that, "

@@ -40,6 +40,7 @@ class Cutter:
         dataset = inputs.dataset(config)
         model = config.model.model_copy(update={"server_layers": 1, "weights": None, "start_from": None})
         self._network = build_victim(config.model_copy(update={"model": model, "defence": ()}), dataset).network
+        self._network.requires_grad_()  # Else attention takes a fused path, whose work is not counted.
         self.image_shape, self._batch_size = dataset.shape, config.training.batch_size
 
     def halves(self, server_layers: int, defences: Sequence[Defence] = ()) -> SplitModel:

@@ -44,7 +44,7 @@ from splitaudit_core.parties import (
     occupy,
 )
 from splitaudit_core.seeds import derive_seed, without_sweep_suffix
-from splitaudit_core.settings import ImageFormat
+from splitaudit_core.settings import ComputeSettings, ImageFormat
 from splitaudit_core.wire.credentials import CERTIFICATE, PRIVATE_KEY, token_digest
 
 PACKAGES = ("splitaudit", "torch", "grpcio", "flwr", "numpy")
@@ -112,7 +112,7 @@ class Preparation:
             if isinstance(each, DecoderInversion)
         }
         self._trials = {name: Preparation(trial, self._inputs) for name, trial in cost_trials(config).items()}
-        self._environment = _environment(Engine(config.compute).device)
+        self._environment = environment(config.compute)
         self._seats: dict[str, str] = {}
         _check_message_sizes(config, self._victim, self._dataset.shape)
 
@@ -262,7 +262,8 @@ def _check_message_sizes(config: Config, victim: Victim, image_shape: tuple[int,
             raise InputError(f"{what} takes {size / 2**20:.1f} MB, and network.max_message_mb is {limit}")
 
 
-def _environment(device: torch.device) -> dict[str, str]:
+def environment(compute: ComputeSettings) -> dict[str, str]:
+    device = Engine(compute).device
     processor = f"{joblib.cpu_count()} {platform.machine()} cores, {torch.backends.cpu.get_cpu_capability()}"
     return {
         **{package: version(package) for package in PACKAGES},

@@ -78,8 +78,8 @@ class Child:
         with log.open("ab") as output, childs_end, nurserys_end:
             self._log_start = output.tell()
             socket.send_fds(warm_up(), [b"."], [each.fileno() for each in (childs_end, output, nurserys_end)])
-        self._pid = self._next_number()
-        if self._pid < 0:
+        self.pid = self._next_number()
+        if self.pid < 0:
             raise RunError(f"could not start {name}: the process that forks the parties was killed")
         request = [list(map(str, arguments)), _environment(), str(Path.cwd())]
         with suppress(ConnectionError):  # Its status will say what became of it.
@@ -104,7 +104,7 @@ class Child:
     def stop(self) -> None:
         if self.status is None:
             with suppress(ProcessLookupError):
-                os.kill(self._pid, signal.SIGKILL)  # Every file that matters is written atomically.
+                os.kill(self.pid, signal.SIGKILL)  # Every file that matters is written atomically.
             self._status = self._next_number()
         self._line.close()
         self._news.close()

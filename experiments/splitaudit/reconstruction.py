@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from splitaudit.results import MAY_HAVE_FAILED, InversionResult, Likeness
+from splitaudit.results import InversionResult, Likeness
 from splitaudit.runs import RunFolder, RunPlan
 from splitaudit_client.batches import EpochBatches
 from splitaudit_core.data.images import ImageSet, conform, denormalise, survey
@@ -34,7 +34,7 @@ def score_inversion(run: RunFolder, plan: RunPlan, settings: AnyInversion, test:
     mean_image = _mean_image(test)
     likeness, baseline = _likeness(rebuilt, originals), _likeness(mean_image.expand_as(originals), originals)
     write_bytes(run.root / (picture := f"reconstructions-{settings.id}.png"), _picture(originals, rebuilt))
-    useless = f"{settings.id} did no better than the mean image, so it {MAY_HAVE_FAILED}: try more steps"
+    useless = f"{settings.id} did no better than the mean image, so it may have failed: try more steps"
     return InversionResult(
         status="done",
         images=len(rebuilt),

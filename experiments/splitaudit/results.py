@@ -12,7 +12,6 @@ from splitaudit_core.parties import FORMAT
 from splitaudit_server.records import Flag
 
 LEARNED_MARGIN = 0.05
-MAY_HAVE_FAILED = "may have failed"
 
 
 class VictimResult(BaseModel):
@@ -45,6 +44,7 @@ class AttackResult(BaseModel):
     flags: list[Flag] = []  # Its seats that the guard flagged.
     error: str | None = None
     warnings: list[str] = []
+    doubts: list[str] = []  # The warnings that come from how it ran, and not from the config.
 
 
 class Likeness(BaseModel):

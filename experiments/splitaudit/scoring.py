@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from splitaudit.reconstruction import score_inversion
-from splitaudit.results import MAY_HAVE_FAILED, Absence, AttackResult, GuardResult, Results, VictimResult, unlearned
+from splitaudit.results import Absence, AttackResult, GuardResult, Results, VictimResult, unlearned
 from splitaudit.runs import AttackPlan, RunFolder, RunPlan
 from splitaudit.transfer import Transfer, TransferResult
 from splitaudit_attacker.attacks import Attack
@@ -88,7 +88,7 @@ class _Scorer:
             if (queries := self._run.records.queries(plan.id)) is None:
                 raise RunError(attack_failure(self._run.attacker(plan.id)) or "it has not run to its end")
             figures, warnings = self._measure(plan, attack.surrogate)
-            figures |= {"status": "done", "queries": queries}
+            figures |= {"status": "done", "queries": queries, "doubts": warnings}
         except (InputError, RunError, OSError) as error:
             figures = {"status": "failed", "error": str(error)}
             warnings = [f"{plan.id} failed, which is no sign of safety: {error}"]
@@ -107,7 +107,7 @@ class _Scorer:
         report, session = attack_report(folder), attack_session(plan.id, live=plan.start_epoch is not None)
         guard = self._run.records.guard_reports().get(session, GuardReport())
         if len(labels.unique()) == 1 and not guard.suspect:
-            warnings.append(f"the surrogate of {plan.id} names one class for every image: its fit {MAY_HAVE_FAILED}")
+            warnings.append(f"the surrogate of {plan.id} names one class for every image: its fit may have failed")
         warnings += [f"{plan.id} {warning}" for warning in report.warnings]
         figures = {
             "accuracy": _share(labels, self.test.labels),

@@ -165,7 +165,8 @@ def _count_outputs(model: SplitModel, dataset: Dataset, *, trained: bool) -> int
         raise InputError("model.name: one tensor must cross the cut, and the model must return rows x classes logits")
     if (logits >= 0).all() and torch.allclose(logits.sum(1), torch.ones(2)):
         raise InputError("model.name: the model returns probabilities. Remove its softmax, as the server applies one")
-    outputs = logits.shape[1]
+    if (outputs := logits.shape[1]) == 1:
+        raise InputError("model.name: the model has one output. Give it a logit for each class, even if there are two")
     if outputs < dataset.classes or (trained and dataset.renumbered and outputs != dataset.classes):
         advice = (
             ': name each class by its output\'s number, and set data.class_order = "numbers"'

@@ -6,6 +6,7 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 import splitaudit
+from splitaudit_attacker.malicious import record_failure
 
 app = ClientApp()
 
@@ -19,9 +20,13 @@ def play(message: Message, context: Context) -> Message:
     attackers = [folder for folder in folders if folder.name.startswith("attacker-")]
     if attackers and len(attackers) < len(folders):
         raise splitaudit.InputError("a node is honest or malicious: give it clients' folders or attackers', not both")
-    for folder in attackers:
-        splitaudit.attack(folder, server=server, progress=False)
-    if not attackers:
+    pending = str(message.content["run"]["pending"]).split(",")
+    for folder in (folder for name in pending for folder in attackers if folder.name == name):
+        try:
+            splitaudit.attack(folder, server=server, progress=False)
+        except splitaudit.RunError as error:  # It is the scorer's to report, so that the others still run.
+            record_failure(folder, str(error))
+    if not attackers and message.content["run"]["needs_clients"]:
         splitaudit.client(*folders, server=server, progress=False)
     return Message(
         RecordDict({"run": ConfigRecord({"played": ",".join(folder.name for folder in folders)})}), reply_to=message

@@ -10,6 +10,7 @@ from flwr.serverapp import Grid, ServerApp
 
 import splitaudit
 from splitaudit.runs import RunFolder, RunPlan
+from splitaudit_attacker.malicious import attack_failure
 from splitaudit_core.parties import SURROGATE
 
 POLL_INTERVAL = 0.5
@@ -26,13 +27,17 @@ def main(grid: Grid, context: Context) -> None:
     plan = RunPlan.read(run.root)
     if run.needs_server(plan):
         nodes = _wait_for_nodes(grid, int(settings["nodes"]), plan.config.network.deadline)
+        pending = [run.attacker(attack.id).name for attack in run.pending_attacks(plan)]
+        needs_clients = run.needs_clients(plan)
         server, address = _start_server(run, str(settings["listen"]))
         if settings["host"]:
             address = f"{settings['host']}:{address.rpartition(':')[2]}"
-        content = RecordDict({"run": ConfigRecord({"server": address})})
+        work = ConfigRecord({"server": address, "pending": ",".join(pending), "needs_clients": needs_clients})
+        content = RecordDict({"run": work})
         messages = grid.push_messages([Message(content, node, MessageType.TRAIN) for node in nodes])
-        _supervise(grid, set(messages), server, {run.attacker(each.id).name for each in run.pending_attacks(plan)})
-    if all((run.attacker(attack.id) / SURROGATE).exists() for attack in plan.attacks):
+        _supervise(grid, set(messages), server, set(pending))
+    folders = [run.attacker(attack.id) for attack in plan.attacks]
+    if all((folder / SURROGATE).exists() or attack_failure(folder) for folder in folders):
         splitaudit.score(run.root, progress=False)
         print(f"Report: {run.root / 'report.html'}")
     else:

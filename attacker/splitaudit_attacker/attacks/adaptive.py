@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any, ClassVar, Literal
 
 from splitaudit_attacker.attacks.base import Attack, Findings, short_of_memory
-from splitaudit_attacker.attacks.train import fall_back
+from splitaudit_attacker.attacks.salvage import fall_back
 from splitaudit_attacker.fitting import FitSettings
 from splitaudit_attacker.oracle import CutOff
 from splitaudit_attacker.probing.disguise import Disguise
@@ -53,8 +53,8 @@ class Adaptive(Attack):
         warnings: tuple[str, ...] = (
             (short_of_memory(kept, kept + transcript.forgotten),) if transcript.forgotten else ()
         )
-        if details.get("batches_passed") == 0:
-            warnings += ("found no disguise that passed, so it may do better with more attackers or another seed",)
+        if int(details.get("batches_withheld", 0)) > int(details.get("batches_passed", 0)):
+            warnings += ("had most of its batches withheld, so it may do better with more attackers or another seed",)
         return Findings(details={"images": kept, **details}, warnings=warnings)
 
 

@@ -7,12 +7,10 @@ from torch import Tensor
 
 from splitaudit_attacker.attacks.base import Attack, Findings
 from splitaudit_attacker.fitting import Batch, Examples, FitSettings, fit_classifier
-from splitaudit_attacker.probing.transcript import Transcript
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.images import augment, normalise
 from splitaudit_core.models.weights import reset_weights
 
-ANSWERS_PER_SAMPLE = 2  # About what a labelled image is worth.
 MIN_VIEWS = 4  # A cache with fewer views of each image would lose the good of augmentation.
 # On a few real images, AdamW memorises the true labels sooner than SGD does, and so agrees less with the victim.
 SAMPLE_FIT = FitSettings(min_epochs=20, optimizer="sgd", learning_rate=0.02, weight_decay=5e-4)
@@ -57,15 +55,6 @@ class Naive(Attack):
             return augment(samples.pixels[rows], bench.architecture.images, bench.generator), samples.labels[rows]
 
         fit_classifier(bench, bench.surrogate.whole, Examples(len(samples), augmented), self.fit)
-
-
-def fall_back(bench: Workbench, transcript: Transcript, settings: FitSettings) -> None:
-    """Stop querying, and fit the surrogate to the answers so far, or to the samples if those are worth more."""
-    bench.oracle.finish()
-    if bench.samples is not None and len(transcript) < ANSWERS_PER_SAMPLE * len(bench.samples):
-        Train().run(bench)
-    elif len(transcript):
-        transcript.fit(bench, settings)
 
 
 def sample_views(bench: Workbench, views: slice) -> tuple[Tensor, Tensor]:

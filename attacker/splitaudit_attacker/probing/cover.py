@@ -12,7 +12,7 @@ RELIABLE = 0.07
 
 @dataclass(eq=False)
 class Known:
-    image: Tensor
+    activation: Tensor
     label: int
     rows: int = 0
     wrong: float = 0  # Their gradients' energy, in units of a wrongly labelled row's.

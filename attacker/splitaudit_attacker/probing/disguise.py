@@ -8,7 +8,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -21,9 +21,11 @@ from splitaudit_core.defences.answers import Guard
 
 USUAL_ERRORS, CLASS_DRIFT = 0.2, 0.5  # What it supposes of honest clients: the drift is that of a single class.
 MARGIN = 0.9  # The share of the guard's tolerance that it means to use.
-DRIFT_MARGIN = 0.7  # Less for drift, as its own images have some already.
+DRIFT_MARGIN = 0.5  # Less for drift, as its own images have some already.
 QUIET_SHARE = 0.25  # Of the channels' directions, those that noise may use.
-REPEAT_MARGIN = 0.3  # And for repeats, as it knows only its own images' distances.
+REPEAT_MARGIN = 0.2  # And for repeats, as it knows only its own images' distances.
+MAX_SETBACKS = 6  # Batches withheld in a row, after which it returns to its first cover, or else guesses afresh.
+CONTRAST = 2.0  # Of the first images, against the mean activation.
 MIN_PROBES = 8
 TRIAL_SHARE = 0.1
 AGREED = 0.15  # A row's label is right if its gradient has under this share of a wrong one's energy.
@@ -41,11 +43,14 @@ class Disguise:
     def __init__(self, bench: Workbench, guard: Guard, source: InputSource) -> None:
         self._bench, self._source, self._rows = bench, source, bench.oracle.batch_size
         self._classes = classes = bench.architecture.classes
-        self._cover = Cover()
+        self._cover, self._first_cover = Cover(), list[Known]()
         if bench.samples:
             samples = bench.samples[: KEPT_PER_CLASS * classes]
-            for image, label in zip(normalise(samples.pixels, bench.architecture.images), samples.labels, strict=True):
-                self._cover.add(Known(image, int(label), rows=TRIAL_ROWS))
+            activations = bench.encode_all(
+                len(samples), lambda rows: normalise(samples.pixels[rows], bench.architecture.images)
+            )
+            for activation, label in zip(activations, samples.labels.tolist(), strict=True):
+                self._cover.add(Known(activation, label, rows=TRIAL_ROWS))
         self._spare_errors = guard.tolerance * guard.error_spread * (1 - 1 / classes - USUAL_ERRORS)
         self._label_share = min(1, bench.honest.label_share + MARGIN * guard.tolerance * guard.skew_spread)
         self._drift = DRIFT_MARGIN * guard.tolerance * guard.drift_spread + CLASS_DRIFT * (
@@ -54,42 +59,44 @@ class Disguise:
         self._nearness = math.exp(-REPEAT_MARGIN * guard.tolerance * guard.repeat_spread)  # Of copies to each other.
         self._boldness, self._wrong_energy = 0.5, 0.0
         self._guesses = self._guess()
-        self.passed = self.withheld = 0
+        self.passed = self.withheld = self._setbacks = 0
 
     def batch(self) -> Disguised:
         spare = max(1, min(self._rows - 1, round(self._boldness * self._spare_errors * self._rows)))
+        natural = self._source.activations(self._rows)
         copies = self._copies(self._rows - spare) or next(self._guesses)
-        fresh = self._source.inputs(self._rows)
-        probes = [
-            Known(image.clone(), label)
-            for image, label in zip(fresh[len(copies) :], self._probe_labels(copies), strict=True)
-        ]
-        # The batch is encoded among fresh images, as BatchNorm may be normalising by it.
-        distinct = {id(each.image): each.image for each in copies}
-        for place, image in enumerate(distinct.values()):
-            fresh[place] = image
-        places = {key: place for place, key in enumerate(distinct)}
-        sources = [*(places[id(each.image)] for each in copies), *range(len(copies), self._rows)]
-        activations = self._blend_in(self._source.encode(fresh), torch.tensor(sources), len(probes))
-        labels = torch.tensor([each.label for each in (*copies, *probes)], device=fresh.device)
-        return Disguised(activations, labels, [*copies, *probes], len(probes))
+        fresh = zip(natural[len(copies) :], self._probe_labels(copies), strict=True)
+        rows = [*copies, *(Known(activation.clone(), label) for activation, label in fresh)]
+        activations = torch.stack([each.activation for each in rows])
+        self._blend_in(activations, len(copies), natural)
+        labels = torch.tensor([each.label for each in rows], device=natural.device)
+        return Disguised(activations, labels, rows, len(rows) - len(copies))
 
     def learn(self, batch: Disguised, gradient: Tensor) -> None:
         """Note which of the batch's labels the server agreed with, from the size of their gradients."""
         if not gradient.any():
             self.withheld, self._boldness = self.withheld + 1, self._boldness / 2
+            self._setbacks += 1
+            if self._setbacks == MAX_SETBACKS and not self._bench.samples:
+                self._cover, self._setbacks = Cover(), 0
+                while self._first_cover:
+                    self._cover.add(self._first_cover.pop())
             return
+        self._setbacks = 0
         self.passed, self._boldness = self.passed + 1, min(MARGIN, self._boldness + 0.05)
         energy = gradient.flatten(1).square().sum(1)
         energy = energy - energy.quantile(0.2)  # What is left there is noise.
         # Most probes have a wrong label. A guess has few probes, but the last third of its rows are wrong.
         wrong = energy[-batch.probes :].median() if batch.probes >= MIN_PROBES else energy.quantile(0.8)
         self._wrong_energy = max(0.9 * self._wrong_energy, float(wrong), 1e-30)
+        guessed = not batch.rows[0].rows
         for known, share in zip(batch.rows, (energy / self._wrong_energy).tolist(), strict=True):
             known.rows, known.wrong = known.rows + 1, known.wrong + min(1, share)
         for known in dict.fromkeys(batch.rows):
-            if known.error < AGREED:
+            # A guess passes only if the copies that fill a label's share were right.
+            if known.error < AGREED or (guessed and known.rows >= self._most_of_a_label()):
                 self._cover.add(known)
+                self._first_cover += [replace(known)] * guessed
 
     def _copies(self, rows: int) -> list[Known]:
         """Reliable images, with their classes as even as can be, and a few that are on trial."""
@@ -135,31 +142,37 @@ class Disguise:
                     yield [known for known, copies in guesses for _ in range(copies)]
 
     def _unalike(self, count: int) -> Tensor:
-        """Images that are likely to be of different classes, and firmly so."""
-        images = self._source.inputs(self._rows)
-        activations = self._source.encode(images)
-        profiles = activations.flatten(2).mean(2) if activations.dim() > 2 else activations
-        distances, chosen = torch.cdist(profiles, profiles), [0]
+        """Activations that are likely to be of different classes, and firmly so. Together they have little drift."""
+        natural = self._source.activations(self._rows)
+        profiles, chosen = _profiles(natural).flatten(1), [0]
+        distances = torch.cdist(profiles, profiles)
         for _ in range(count):
             chosen.append(int(distances[chosen[1:] or chosen].amin(0).argmax()))
-        return images[chosen[1:]]
+        rows = natural.mean(0).lerp(natural[chosen[1:]], CONTRAST)
+        return rows - _excess(rows, natural, self._drift / 2)
 
     def _most_of_a_label(self) -> int:
         return max(1, int(self._label_share * self._rows))
 
-    def _blend_in(self, natural: Tensor, sources: Tensor, probes: int) -> Tensor:
+    def _blend_in(self, rows: Tensor, copies: int, natural: Tensor) -> None:
         """Make the copies differ, and bring the batch's channel means near enough to those of natural rows."""
-        rows, cover = natural[sources], slice(0, len(sources) - probes)
         apart = torch.cdist(natural.flatten(1), natural.flatten(1)).fill_diagonal_(math.inf).amin(1).median()
-        noise = _unusual(torch.randn(rows[cover].shape, generator=self._bench.generator).to(rows.device), natural)
+        apart *= rows.flatten(1).norm(dim=1).mean() / natural.flatten(1).norm(dim=1).mean().clamp(min=1e-12)
+        noise = _unusual(torch.randn(rows[:copies].shape, generator=self._bench.generator).to(rows.device), natural)
         lengths = noise.flatten(1).norm(dim=1).clamp(min=1e-12).view(-1, *[1] * (rows.dim() - 1))
-        rows[cover] += noise / lengths * self._nearness * apart / math.sqrt(2)
-        axes = tuple(range(2, rows.dim()))
-        usual, own = (each.mean(axes, keepdim=True) if axes else each for each in (natural, rows))
-        excess = own.mean(0) - usual.mean(0)
-        drift = excess.square().mean().sqrt() / usual.var(0).mean().sqrt().clamp(min=1e-12)
-        rows[cover] -= excess * (1 - self._drift / drift).clamp(min=0) * len(rows) / cover.stop
-        return rows
+        rows[:copies] += noise / lengths * self._nearness * apart / math.sqrt(2)
+        rows -= _excess(rows, natural, self._drift)
+
+
+def _profiles(activations: Tensor) -> Tensor:
+    return activations.mean(tuple(range(2, activations.dim())), keepdim=True) if activations.dim() > 2 else activations
+
+
+def _excess(rows: Tensor, natural: Tensor, allowed: float) -> Tensor:
+    """How far the rows' channel means are from natural ones, beyond this many deviations."""
+    offset = _profiles(rows).mean(0) - _profiles(natural).mean(0)
+    drift = offset.square().mean().sqrt() / _profiles(natural).var(0).mean().sqrt().clamp(min=1e-12)
+    return offset * (1 - allowed / drift).clamp(min=0)
 
 
 def _unusual(noise: Tensor, natural: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What Probe-ME asks about: activations as like the victim's own as the attacker can make them."""
+"""What `probe` and `adaptive` ask about: activations as like the victim's own as the attacker can make them."""
 
 import math
 from contextlib import nullcontext

@@ -1,5 +1,6 @@
 """Reading a folder of class folders, as people really keep them."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
@@ -41,7 +42,7 @@ def read_folder(
     root: Path, size: tuple[int, int] | None, order: ClassOrder | None, *, labelled: bool
 ) -> dict[str, Any]:
     """`ImageFiles` and arrays of labels, under the names that an .npz would use."""
-    parts = _parts(root)
+    parts = _parts(root) if labelled else _unlabelled_parts(root)
     if not parts["train"]:
         if labelled or not (files := list(_images(root))):
             raise InputError(f"{root} has no folder of images in it: put each class's images in a folder of its own")
@@ -61,17 +62,39 @@ def read_folder(
 
 def _parts(root: Path) -> dict[str, dict[str, list[str]]]:
     """Each part's files, by class."""
-    folders = {folder.name.lower(): folder for folder in _subfolders(root)}
-    if len(folders) == 1 and _classes(only := next(iter(folders.values()))):
+    folders = {re.sub(r"[ _-]?(set|data|images)$", "", each.name.lower()): each for each in _subfolders(root)}
+    if len(_subfolders(root)) == 1 and _classes(only := next(iter(folders.values()))):
         return _parts(only)  # As an archive unpacks, or with train/ alone.
     # "train" may also be a class, beside "car" and "plane", and then it holds no class folders.
     training = next(filter(None, (_classes(folders[name]) for name in TRAINING_NAMES if name in folders)), None)
     if training is None:
         if folders.keys() & TRAINING_NAMES and folders.keys() <= {*TRAINING_NAMES, *TEST_NAMES}:
             return {"train": {}}
+        inner = [{each.name for each in _subfolders(folder)} for folder in folders.values()]
+        if len(inner) > 1 and len(inner[0]) > 1 and all(names == inner[0] for names in inner):
+            raise InputError(
+                f"every folder of {root} holds the same folders, so either could be the classes: "
+                "name the parts train and test, or put each class's images directly in its folder"
+            )
         return {"train": _classes(root)}
+    for name, folder in folders.items():
+        if name not in (*TRAINING_NAMES, *TEST_NAMES) and any(_images(folder)):
+            raise InputError(f"{folder} has images, but is neither the training set nor the test set: move it away")
     test = next(filter(None, (_classes(folders[name]) for name in TEST_NAMES if name in folders)), None)
+    if not test and (flat := [folders[name] for name in TEST_NAMES if name in folders and any(_images(folders[name]))]):
+        raise InputError(
+            f"{flat[0]} has no class folders: sort its images into some, or give the training folder as data.source "
+            "to have a fifth of it held out"
+        )
     return {"train": training} | ({"test": test} if test else {})
+
+
+def _unlabelled_parts(root: Path) -> dict[str, dict[str, list[str]]]:
+    """Where classes do not matter, no layout is ambiguous."""
+    try:
+        return _parts(root)
+    except InputError:
+        return {"train": {}}
 
 
 def _classes(folder: Path) -> dict[str, list[str]]:

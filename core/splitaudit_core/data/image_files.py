@@ -68,7 +68,7 @@ class ImageFiles:
         def fill(start: int) -> None:
             for row, path in enumerate(self.paths[start : start + FILES_PER_TASK], start):
                 with opened(os.fsdecode(path)) as image:
-                    upright = _as_rgb(ImageOps.exif_transpose(image))
+                    upright = _upright_rgb(image)
                     fitted = ImageOps.fit(upright, (width, height), Image.Resampling.BILINEAR)
                 pixels[row] = np.asarray(fitted).transpose(2, 0, 1)
 
@@ -77,9 +77,10 @@ class ImageFiles:
         return torch.from_numpy(pixels).to(self.device)
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "F":
-        raise ValueError("its pixels are floats of no known range: save it with 8 or 16 bits")
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+        raise ValueError("its pixels are 32-bit numbers of no known range: save it with 8 or 16 bits")
+    image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # Pillow would clip 16 bits instead of scaling them.
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:

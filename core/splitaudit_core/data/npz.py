@@ -17,8 +17,8 @@ Array = NDArray[Any]
 KEYS = {
     "x_train": ("x_train", "train_x", "train_images", "x", "images", "data"),
     "y_train": ("y_train", "train_y", "train_labels", "y", "labels", "target", "targets"),
-    "x_test": ("x_test", "test_x", "test_images"),
-    "y_test": ("y_test", "test_y", "test_labels"),
+    "x_test": ("x_test", "test_x", "test_images", "x_val", "val_images"),
+    "y_test": ("y_test", "test_y", "test_labels", "y_val", "val_labels"),
 }
 CHANNEL_COUNTS = (1, 3, 4)
 MAX_CLASSES = 100_000
@@ -83,7 +83,8 @@ def to_label_column(array: Array, rows: int, name: str) -> Array:
         raise InputError(f"{name} must hold one label for each of {rows} images, but is {_describe(array)}")
     array = array.reshape(rows)
     if array.dtype.kind in "US":
-        return array.astype(str)
+        names = array.astype(str)
+        return names.astype(np.int64) if np.char.isdecimal(names).all() else names
     if array.dtype.kind not in "buif" or not np.isfinite(array).all() or (array != np.round(array)).any():
         raise InputError(f"{name} must hold whole numbers or names")
     return array.astype(np.int64)

@@ -28,7 +28,7 @@ class GradientClipping(Defence):
 
     def answer(self, gradient: Tensor) -> Tensor:
         rows = gradient.flatten(1)
-        return (rows * (self.norm / rows.norm(dim=1, keepdim=True)).clamp(max=1)).view(gradient.shape)
+        return (rows * (self.norm / rows.norm(dim=1, keepdim=True).clamp(min=self.norm))).view(gradient.shape)
 
 
 class GradientQuantisation(Defence):

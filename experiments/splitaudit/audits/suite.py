@@ -27,6 +27,7 @@ class AuditSettings(Settings):
     queries: Count = 100_000
     auxiliary: str | None = None
     samples: Count | None = None
+    memory_gb: Positive = 4.0
     attacker: Holding = "training-images"
     max_fidelity: Share = 0.8
     min_inversion_mse: NonNegative = 0.02
@@ -51,6 +52,10 @@ class Suite:
         self._built_in = [model.already_defended and defence.on_client for defence in self._config.defence]
         self.own_cut = model.server_layers if "server_layers" in model.model_fields_set or any(self._built_in) else None
         self.cuts = self._choose_cuts()
+        if self.settings.attacker == "other-images" and not self.settings.auxiliary:
+            raise InputError('audit.attacker is "other-images": give some as audit.auxiliary')
+        if (self.settings.samples or 0) > (available := len(self._dataset.train)):
+            raise InputError(f"audit.samples is {self.settings.samples}, but the training set has {available} images")
 
     @property
     def own_defences(self) -> str:
@@ -78,9 +83,11 @@ class Suite:
             if set(self.settings.cuts) - set(own):
                 raise InputError("audit.cuts: weights that were trained under a client-side defence have only one cut")
             return own
+        valid = [cut.server_layers for cut in self.cutter.cuts()]
+        if invalid := set(self.settings.cuts) - set(valid):
+            raise InputError(f"audit.cuts has {min(invalid)}: choose from {', '.join(map(str, valid))}")
         if self.settings.cuts:
             return sorted({*self.settings.cuts, *own})
-        valid = [cut.server_layers for cut in self.cutter.cuts()]
         count = min(len(valid), QUICK_CUTS if self.quick else MOST_CUTS)
         spread = [valid[int((index + 0.5) * len(valid) / count - 0.1)] for index in range(count)]
         for cut in own:
@@ -105,7 +112,8 @@ class Suite:
         other = {"data": settings.auxiliary} if settings.auxiliary else {}
 
         def entry(name: str, title: str, **keys: Any) -> Entry:
-            return {"name": name, "id": PREFIX + title, "queries": queries, **effort, **keys}
+            memory = {"memory_gb": settings.memory_gb} if name == "probe" else {}
+            return {"name": name, "id": PREFIX + title, "queries": queries, **memory, **effort, **keys}
 
         for divisor in (10,) if self.quick else (100, 10):
             if (budget := queries // divisor) >= min(100, 2 * self._dataset.classes):

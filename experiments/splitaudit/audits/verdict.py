@@ -1,5 +1,7 @@
 """Judging each cut and choice of defences against the user's limits."""
 
+import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Literal, get_args
@@ -13,6 +15,8 @@ from splitaudit.sweeps.outcomes import Outcome
 from splitaudit.sweeps.summary import SweepResults
 
 HOLDINGS: tuple[Holding, ...] = get_args(Holding)
+SMALL_BUDGET = re.compile(PREFIX + r"probe-\d+")  # Such an attack only draws the curve.
+CONFIDENCE = 1.96  # In standard errors.
 QUICK = "a quick audit cannot show that a setting is safe"
 
 
@@ -32,6 +36,7 @@ class Setting(BaseModel):
     accuracy_lost: float | None
     step_bytes: int
     client_share: float
+    test_images: int | None
     picture: str | None
 
     @property
@@ -69,12 +74,13 @@ def judge(suite: Suite, cells: Sequence[Cell], summary: SweepResults) -> AuditRe
     by_setting: dict[tuple[str, int], list[tuple[Outcome, Config]]] = defaultdict(list)
     for outcome in summary.outcomes:
         by_setting[outcome.point[CASE], outcome.point[CUT]].append((outcome, configs[repr(outcome.point)]))
+    settings = [_measured(suite, found) for found in by_setting.values()]
     own = suite.own_defences, suite.own_cut or 0
     return AuditResults(
         **summary.model_dump(exclude={"kind"}),
         quick=suite.quick,
         limits=suite.settings,
-        settings=[_with_verdict(_measured(suite, found), suite.settings) for found in by_setting.values()],
+        settings=[_with_verdict(_against_undefended(setting, settings), suite.settings) for setting in settings],
         own=list(by_setting).index(own) if own in by_setting else None,
     )
 
@@ -90,7 +96,7 @@ def _measured(suite: Suite, found: Sequence[tuple[Outcome, Config]]) -> Setting:
     sharpest = min(outcomes, key=lambda each: float("inf") if each.inversion_mse is None else each.inversion_mse)
     doubts = [QUICK] * suite.quick
     doubts += [f"{each.attack} failed: {each.error}" for each in outcomes if each.status == "failed"]
-    doubts += [doubt for each in outcomes for doubt in each.doubts]
+    doubts += [doubt for each in outcomes if not SMALL_BUDGET.fullmatch(each.attack) for doubt in each.doubts]
 
     def values(figure: str, attack: str | None = None) -> Iterator[float]:
         chosen = (each for each in outcomes if attack in (None, each.attack))
@@ -107,12 +113,22 @@ def _measured(suite: Suite, found: Sequence[tuple[Outcome, Config]]) -> Setting:
         floor=max(values("fidelity", PREFIX + "floor"), default=None),
         victim_accuracy=min(values("victim_accuracy", PREFIX + "floor"), default=None),
         accuracy_lost=max(values("accuracy_lost"), default=None),
+        test_images=min((each.test_images for each in outcomes if each.test_images), default=None),
         step_bytes=cut.step_bytes,
         client_share=cut.client_share,
         inversion_mse=sharpest.inversion_mse,
         inversion_ssim=max(values("inversion_ssim"), default=None),
         picture=sharpest.picture,
     )
+
+
+def _against_undefended(setting: Setting, settings: Sequence[Setting]) -> Setting:
+    """Training given weights further, as a client-side defence needs, can itself cost accuracy."""
+    plain = next(each for each in settings if each.server_layers == setting.server_layers)
+    if plain is setting or plain.victim_accuracy is None or setting.victim_accuracy is None:
+        return setting
+    drop = plain.victim_accuracy - setting.victim_accuracy
+    return setting.model_copy(update={"accuracy_lost": drop}) if drop > (setting.accuracy_lost or 0) else setting
 
 
 def _with_verdict(setting: Setting, limits: AuditSettings) -> Setting:
@@ -129,5 +145,8 @@ def _with_verdict(setting: Setting, limits: AuditSettings) -> Setting:
         costs.append(f"clients do {setting.client_share:.0%} of the computing")
     if limits.max_step_mb and setting.step_bytes > limits.max_step_mb * 2**20:
         costs.append(f"a step sends {setting.step_bytes / 2**20:.2f} MB")
-    verdict = "unsafe" if leaks else "too costly" if costs else "undecided" if setting.doubts else "meets the limits"
-    return setting.model_copy(update={"verdict": verdict, "reasons": [*leaks, *costs] or setting.doubts})
+    doubts, limit, images = list(setting.doubts), limits.max_fidelity, setting.test_images or math.inf
+    if 0 <= limit - fidelity < CONFIDENCE * math.sqrt(limit * (1 - limit) / images):
+        doubts.append(f"{images:,} test images are too few to tell {fidelity:.1%} fidelity from the limit")
+    verdict = "unsafe" if leaks else "too costly" if costs else "undecided" if doubts else "meets the limits"
+    return setting.model_copy(update={"verdict": verdict, "doubts": doubts, "reasons": [*leaks, *costs] or doubts})

@@ -3,6 +3,7 @@
 import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Literal
 
@@ -72,6 +73,13 @@ class Preset:
         self.sources: dict[str, None] = {}  # The names of its data sets, once `cells` has been called.
 
     def cells(self) -> list[Cell]:
+        settings = sweep_settings(self.tables)
+        axes = {axis for case in settings.chosen_cases().values() for axis in settings.axes(case)}
+        for key in (each.partition("=")[0].strip() for each in self.overrides):
+            if key == "seed":
+                raise InputError("--set seed: give a preset's seeds as a list, as in --set 'sweep.seeds=[1]'")
+            if axis := next((axis for axis in axes if fnmatch(key, axis) or fnmatch(axis, key)), None):
+                raise InputError(f"--set {key}: {self.name} varies that. Use --set 'sweep.grid={{\"{axis}\"=[...]}}'")
         return expand(self.tables, self._adjust)
 
     def runnable_cells(self) -> list[Cell]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from splitaudit.audits.suite import PREFIX, UNDEFENDED
-from splitaudit.audits.verdict import AuditResults, Setting
+from splitaudit.audits.verdict import SMALL_BUDGET, AuditResults, Setting
 from splitaudit.reports.of_sweep import Lines, sweep_page
 from splitaudit.reports.page import Chart, Page, Sheet
 from splitaudit.sweeps.grid import CASE, CUT
@@ -47,7 +47,7 @@ def _verdict(results: AuditResults) -> Iterator[str]:
     elif undecided:
         yield f"No setting was shown to meet your limits. Not ruled out: {'; '.join(undecided)}."
     else:
-        yield f"None of the {len(settings)} settings that were tried meets your limits."
+        yield "No setting that was tried meets your limits."
     yield (
         f"The limits: fidelity of at most {limits.max_fidelity:.1%} for an attacker with {HOLDS[limits.attacker]}, "
         f"inversion MSE of at least {limits.min_inversion_mse:g} and SSIM of at most {limits.max_inversion_ssim:g}, "
@@ -108,9 +108,9 @@ def _by_cut(results: AuditResults) -> Chart:
 def _by_queries(results: AuditResults) -> Chart:
     lines: Lines = defaultdict(list)
     for each in results.outcomes:
-        on_curve = (
-            each.attack.rstrip("-0123456789") == PREFIX + "probe" and each.point[CASE] == results.settings[0].defences
-        )
+        on_curve = (each.attack == PREFIX + "probe" or SMALL_BUDGET.fullmatch(each.attack)) and each.point[
+            CASE
+        ] == results.settings[0].defences
         if on_curve and each.fidelity is not None and each.point.get("training.mode", "frozen") == "frozen":
             lines[f"N={each.point[CUT]}"].append((each.queries, 100 * each.fidelity, 0))
     title, limit = "Fidelity against queries: Probe-ME with no data", 100 * results.limits.max_fidelity

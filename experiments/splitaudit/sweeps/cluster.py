@@ -14,6 +14,7 @@ import ray
 import torch
 
 from splitaudit.experiment import conduct
+from splitaudit.preparation import environment
 from splitaudit.runs import RunFolder, RunPlan
 from splitaudit.sweeps.machines import Job, Machines, Result
 from splitaudit_core.engine import thread_budget
@@ -33,12 +34,15 @@ class Cluster(Machines):
         self._gpus = min(1, most_gpus) if gpus is None else gpus
         # Ray decides when and where. These threads only keep enough runs prepared to fill the cluster.
         busy = ray.cluster_resources()["GPU"] / self._gpus if self._gpus else ray.cluster_resources()["CPU"]
+        self.closed = False
         self.threads = ThreadPoolExecutor(2 * math.ceil(busy))
 
     def map(self, function: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
         return self.threads.map(function, jobs)
 
     def conduct(self, run: RunFolder, plan: RunPlan) -> None:
+        if self.closed:  # A thread that was waiting for a victim must not start Ray again.
+            raise RunError("the sweep was stopped")
         compute = plan.config.compute
         threads = compute.threads or min(thread_budget(), self._most_cpus)
         resources = {"num_cpus": min(threads, self._most_cpus), "num_gpus": self._gpus * (compute.device != "cpu")}
@@ -68,6 +72,7 @@ def connected(address: str, gpus: float | None) -> Iterator[Cluster]:
         yield (cluster := Cluster(gpus))
     finally:
         if cluster:
+            cluster.closed = True
             cluster.threads.shutdown(wait=False, cancel_futures=True)
         if ours:
             ray.shutdown()
@@ -83,7 +88,9 @@ def _conduct_here(files: Files, threads: int, wanted_version: str) -> tuple[File
         for name, content in files.items():
             write_bytes(run.root / name, content)
         try:
-            conduct(run, RunPlan.read(run.root), progress=False)
+            plan = RunPlan.read(run.root)
+            (plan := plan.model_copy(update={"environment": environment(plan.config.compute)})).write(run.root)
+            conduct(run, plan, progress=False)
         except (InputError, RunError) as failure:
             error = str(failure).replace(folder, "{run}")
         return {name: content for name, content in _read(run.root).items() if content != files.get(name)}, error

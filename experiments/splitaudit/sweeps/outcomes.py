@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from splitaudit.results import MAY_HAVE_FAILED, AttackResult, InversionResult, Results, unlearned
+from splitaudit.results import AttackResult, InversionResult, Results, unlearned
 from splitaudit.runs import RunFolder
 from splitaudit.sweeps.grid import Cell
+from splitaudit_core.seeds import without_sweep_suffix
 
 
 class Outcome(BaseModel):
@@ -29,13 +30,14 @@ class Outcome(BaseModel):
     fgsm: float | None = None
     pgd: float | None = None
     accuracy_lost: float | None = None
-    flagged_at: int | None = None
+    flagged_at: int | None = None  # The queries of one seat, if every seat was flagged.
     false_alarms: int | None = None
     inversion_mse: float | None = None  # Beside an attack, these are the best of any inversion.
     inversion_ssim: float | None = None
     mean_image_mse: float | None = None
     picture: str | None = None
     curves: dict[str, dict[int, float]] = {}
+    test_images: int | None = None
     predictions: bool = False
     run: str | None = None
     training: str | None = None  # The run that trained its victim.
@@ -65,12 +67,19 @@ class Work:
         found = {each.id: each for each in self.runs[inverted].inversions} if inverted else {}
         sharpest = self.runs[inverted].sharpest if inverted else None
         if sharpest:
-            sharpest = sharpest.model_copy(update={"ssim": max(each.ssim or 0 for each in found.values())})
+            # Optimisation fails at every deep cut, which is no reason for doubt if a decoder worked.
+            doubted = (each for each in found.values() if each.name == "decoder" or each is sharpest)
+            warnings = [warning for each in doubted for warning in each.warnings]
+            sharpest = sharpest.model_copy(
+                update={"ssim": max(each.ssim or 0 for each in found.values()), "warnings": warnings}
+            )
 
         def outcome(
             name: str, inversion: InversionResult | None, run: RunFolder | None, attack: AttackResult | None = None
         ) -> Outcome:
             figures: dict[str, Any] = self._figures(run, attack, out) if run else {"error": self.error}
+            if attack and len(attack.flags) == next(each.attackers for each in cell.config.attack if each.id == name):
+                figures["flagged_at"] = max(flag.queries for flag in attack.flags)
             if inverted and inversion:
                 figures |= _inversion_figures(inversion, inverted.root.relative_to(out), figures.get("doubts", []))
             elif run and cell.config.inversion:
@@ -86,13 +95,17 @@ class Work:
     def _figures(self, run: RunFolder, attack: AttackResult | None, out: Path) -> dict[str, Any]:
         results = self.runs[run]
         figures: dict[str, Any] = {"status": "done", "victim_accuracy": results.victim.accuracy}
-        own = []
+        own, own_doubts = list[str](), list[str]()
         if attack:
             figures = attack.model_dump(include=set(Outcome.model_fields))
             figures |= attack.transfer.model_dump(include={"fgsm", "pgd"}) if attack.transfer else {}
-            figures |= {"flagged_at": attack.flags[0].queries} if attack.flags else {}
-            own = [text.replace(attack.id, attack.id.partition("@")[0]) for text in attack.warnings]
-        alarms = [*(Results.read(self.training.root).false_alarms if self.training else ()), *results.false_alarms]
+            own, own_doubts = (
+                [text.replace(attack.id, without_sweep_suffix(attack.id)) for text in texts]
+                for texts in (attack.warnings, attack.doubts)
+            )
+        alarms = dict.fromkeys(
+            [*(Results.read(self.training.root).false_alarms if self.training else ()), *results.false_alarms]
+        )
         figures |= {"false_alarms": len(alarms)} if results.guard else {}
         if cost := results.cost:
             figures |= (
@@ -100,14 +113,14 @@ class Work:
             )
         doubts = [
             *unlearned("the victim", results.victim.accuracy, results.victim.majority_class),
-            *(text for text in own if MAY_HAVE_FAILED in text),
+            *own_doubts,
             *(cost.warnings if cost else ()),
             *alarms,
         ]
         warnings = list(dict.fromkeys([*results.victim_warnings, *alarms, *own]))
         places = {"run": run, "training": self.training or run}
         figures |= {key: place.root.relative_to(out).as_posix() for key, place in places.items()}
-        return figures | {"warnings": warnings, "doubts": doubts}
+        return figures | {"test_images": results.victim.test_images, "warnings": warnings, "doubts": doubts}
 
 
 def _inversion_figures(inversion: InversionResult, run: Path, doubts: list[str]) -> dict[str, Any]:

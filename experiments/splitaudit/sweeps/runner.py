@@ -62,13 +62,16 @@ class Sweep:
         runs = {(cell.point.get(CASE), cell.config.seed): outcomes[0].run for cell, outcomes in earlier.items()}
         ready, outcomes = {}, {}
         for cell in (cell for cell in self._cells if cell.after):
-            if run := runs[cell.after, cell.config.seed]:
+            try:
+                if not (run := runs[cell.after, cell.config.seed]):
+                    raise InputError(f'"{cell.after}", which this case starts from, failed')
                 weights = RunFolder(self._out / run).records.victim
                 model = cell.config.model.model_copy(update={"start_from": str(weights), "weights": None})
-                ready[replace(cell, config=cell.config.model_copy(update={"model": model}))] = cell
-            else:
-                work = Work({}, error=f'"{cell.after}", which this case starts from, failed')
-                outcomes[cell] = work.outcomes(cell, {attack.id: "" for attack in cell.config.attack}, self._out)
+                Preparation(config := cell.config.model_copy(update={"model": model}), self._inputs)
+                ready[replace(cell, config=config)] = cell
+            except InputError as error:
+                ids = {attack.id: "" for attack in cell.config.attack}
+                outcomes[cell] = Work({}, error=str(error)).outcomes(cell, ids, self._out)
         finished = self._run_groups(plan_groups(list(ready), self._inputs))
         return outcomes | {ready[cell]: each for cell, each in finished.items()}
 

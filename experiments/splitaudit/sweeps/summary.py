@@ -71,6 +71,8 @@ def _row(outcomes: Sequence[Outcome]) -> Row:
         for name in FIGURES
         if (values := [value for outcome in done if (value := getattr(outcome, name)) is not None])
     }
+    if any(outcome.flagged_at is None for outcome in done):
+        figures.pop("flagged_at", None)  # A mean would hide the seeds in which it escaped.
     first = outcomes[0]
     warnings = list(dict.fromkeys(text for outcome in outcomes for text in outcome.warnings))
     return Row(
