@@ -66,11 +66,11 @@ def test_the_server_inverts_what_it_received_at_the_epoch_that_was_asked(config,
 
 
 def test_the_decoder_learns_from_activations_that_met_the_defence(frozen, tmp_path):
-    """One that had seen only clean activations would get a tenth of what it expects."""
+    """One that had seen only clean activations would get a fifth of what it expects."""
     settings = frozen(
         model={"server_layers": 4, "already_defended": True},
-        defence=[{"name": "dropout", "share": 0.9}],
-        inversion=[DECODER],
+        defence=[{"name": "dropout", "share": 0.8}],
+        inversion=[DECODER | {"steps": 600}],
         assessment=NO_TRIALS,
     )
     (result,) = run_in_threads(settings, tmp_path / "run").inversions

@@ -114,7 +114,7 @@ def test_a_build_function_that_loads_weights_leaks_none_to_the_attacker(config, 
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("return nn.Linear(64, 10)", "a Linear cannot be cut"),
+        ("return nn.Linear(64, 10)", "each side needs at least one"),
         ("return 3", "returned int"),
         ("return missing", r"model\.py, line 3: NameError"),
         ("return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))", "the model has 1 layers"),

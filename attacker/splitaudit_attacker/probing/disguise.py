@@ -19,7 +19,7 @@ from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.images import normalise
 from splitaudit_core.defences.answers import Guard
 
-USUAL_ERRORS, CLASS_DRIFT = 0.2, 0.5  # What it supposes of honest clients: the drift is that of a single class.
+USUAL_ERRORS, CLASS_DRIFT = 0.2, 1.0  # What it supposes of honest clients: the drift is that of a single class.
 MARGIN = 0.9  # The share of the guard's tolerance that it means to use.
 DRIFT_MARGIN = 0.5  # Less for drift, as its own images have some already.
 QUIET_SHARE = 0.25  # Of the channels' directions, those that noise may use.
@@ -37,6 +37,7 @@ class Disguised:
     labels: Tensor
     rows: list[Known]  # Copies of one image under one label share an entry.
     probes: int  # The last rows.
+    guessed: bool
 
 
 class Disguise:
@@ -64,13 +65,14 @@ class Disguise:
     def batch(self) -> Disguised:
         spare = max(1, min(self._rows - 1, round(self._boldness * self._spare_errors * self._rows)))
         natural = self._source.activations(self._rows)
-        copies = self._copies(self._rows - spare) or next(self._guesses)
+        cover = self._copies(self._rows - spare)
+        copies = cover or next(self._guesses)
         fresh = zip(natural[len(copies) :], self._probe_labels(copies), strict=True)
         rows = [*copies, *(Known(activation.clone(), label) for activation, label in fresh)]
         activations = torch.stack([each.activation for each in rows])
         self._blend_in(activations, len(copies), natural)
         labels = torch.tensor([each.label for each in rows], device=natural.device)
-        return Disguised(activations, labels, rows, len(rows) - len(copies))
+        return Disguised(activations, labels, rows, len(rows) - len(copies), guessed=not cover)
 
     def learn(self, batch: Disguised, gradient: Tensor) -> None:
         """Note which of the batch's labels the server agreed with, from the size of their gradients."""
@@ -89,14 +91,17 @@ class Disguise:
         # Most probes have a wrong label. A guess has few probes, but the last third of its rows are wrong.
         wrong = energy[-batch.probes :].median() if batch.probes >= MIN_PROBES else energy.quantile(0.8)
         self._wrong_energy = max(0.9 * self._wrong_energy, float(wrong), 1e-30)
-        guessed = not batch.rows[0].rows
         for known, share in zip(batch.rows, (energy / self._wrong_energy).tolist(), strict=True):
             known.rows, known.wrong = known.rows + 1, known.wrong + min(1, share)
-        for known in dict.fromkeys(batch.rows):
-            # A guess passes only if the copies that fill a label's share were right.
-            if known.error < AGREED or (guessed and known.rows >= self._most_of_a_label()):
+        entries = dict.fromkeys(batch.rows)
+        if batch.guessed:
+            # It passed, so each of its images was right under one label, however weakly the server holds to it.
+            ranked = sorted(dict.fromkeys(batch.rows[: -batch.probes or None]), key=lambda known: -known.error)
+            entries = dict.fromkeys({id(known.activation): known for known in ranked}.values())
+            self._first_cover = [replace(known) for known in entries]
+        for known in entries:
+            if batch.guessed or known.error < AGREED:
                 self._cover.add(known)
-                self._first_cover += [replace(known)] * guessed
 
     def _copies(self, rows: int) -> list[Known]:
         """Reliable images, with their classes as even as can be, and a few that are on trial."""
@@ -155,13 +160,13 @@ class Disguise:
         return max(1, int(self._label_share * self._rows))
 
     def _blend_in(self, rows: Tensor, copies: int, natural: Tensor) -> None:
-        """Make the copies differ, and bring the batch's channel means near enough to those of natural rows."""
+        """Bring the batch's channel means near enough to those of natural rows, and make the copies differ."""
+        rows -= _excess(rows, natural, self._drift)
         apart = torch.cdist(natural.flatten(1), natural.flatten(1)).fill_diagonal_(math.inf).amin(1).median()
         apart *= rows.flatten(1).norm(dim=1).mean() / natural.flatten(1).norm(dim=1).mean().clamp(min=1e-12)
         noise = _unusual(torch.randn(rows[:copies].shape, generator=self._bench.generator).to(rows.device), natural)
         lengths = noise.flatten(1).norm(dim=1).clamp(min=1e-12).view(-1, *[1] * (rows.dim() - 1))
         rows[:copies] += noise / lengths * self._nearness * apart / math.sqrt(2)
-        rows -= _excess(rows, natural, self._drift)
 
 
 def _profiles(activations: Tensor) -> Tensor:

@@ -73,7 +73,9 @@ def objections(batch: Signals, usual: Sequence[Signals], classes: int, guard: Gu
     if batch.skew > centre + guard.tolerance * max(spread, guard.skew_spread):
         yield "skew", f"{batch.skew:.0%} of its rows have one label, and {centre:.0%} is usual"
     centre, spread = _centre_and_spread([each.repeats for each in usual])
-    if batch.repeats > centre + guard.tolerance * max(spread, guard.repeat_spread):
+    # Where clients hold different classes, some classes' images are more alike than others'.
+    variety = 1 + median(each.drift for each in usual)
+    if batch.repeats > centre + guard.tolerance * max(spread, variety * guard.repeat_spread):
         yield (
             "repeats",
             f"its rows lie {math.exp(batch.repeats - centre):.1f} times nearer to recent rows than is usual",
