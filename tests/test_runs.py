@@ -9,6 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import splitaudit
+from splitaudit.processes import Child, Children
 from support import (
     PATIENCE,
     all_gone,
@@ -37,6 +38,13 @@ def test_stopping_the_command_stops_every_child(config, tmp_path, stop, status):
     assert (process.returncode, len(children)) == (status, 3), "the nursery, the server and a client"
     assert "Traceback" not in errors
     wait_until(lambda: all_gone(children))
+
+
+def test_children_that_end_together_each_report_their_own_status(tmp_path):
+    with Children() as children:
+        children += [Child(str(number), ["--version"], tmp_path / "log") for number in range(6)]
+        wait_until(lambda: None not in [child.status for child in children])
+        assert [child.status for child in children] == [0] * 6
 
 
 def test_a_killed_client_is_named_and_the_run_resumes_to_the_same_result(config, tmp_path):

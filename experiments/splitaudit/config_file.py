@@ -153,8 +153,10 @@ def _explain(kind: type[Settings], values: dict[str, Any], problem: ErrorDetails
     key = ".".join(map(str, location))
     match problem["type"]:
         case "extra_forbidden":
-            close = difflib.get_close_matches(str(location[-1]), _known_keys(kind), n=1, cutoff=0.75)
-            return f"unknown key {key}" + (f" (is it {close[0]}?)" if close and close[0] != location[-1] else "")
+            close = difflib.get_close_matches(
+                str(location[-1]), set(_known_keys(kind)) - {location[-1]}, n=1, cutoff=0.75
+            )
+            return f"unknown key {key}" + (f" (is it {close[0]}?)" if close else "")
         case "union_tag_invalid":
             tag, known = problem["ctx"]["tag"], problem["ctx"]["expected_tags"]
             return f"{key}.name: no {location[0]} is called {tag!r}; choose {known}"

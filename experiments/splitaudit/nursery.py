@@ -12,6 +12,7 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from multiprocessing.connection import wait
 
 from setproctitle import setproctitle
 
@@ -35,29 +36,34 @@ def _fork_on_request() -> bool:
         with suppress(BrokenPipeError):
             os.write(pipes[pid], NUMBER.pack(number))
 
-    def reap(*_: object) -> None:
-        while pipes and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            report(ended[0], os.waitstatus_to_exitcode(ended[1]))
-            os.close(pipes.pop(ended[0]))
-
-    signal.signal(signal.SIGCHLD, reap)
-    with socket.socket(fileno=os.dup(0)) as parent:
-        while descriptors := socket.recv_fds(parent, 1, 3)[1]:
+    # The handler only wakes the loop. One that reaped could be interrupted by itself, and lose a status.
+    alarm, bell = socket.socketpair()
+    bell.setblocking(False)
+    signal.set_wakeup_fd(bell.fileno(), warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    with alarm, bell, socket.socket(fileno=os.dup(0)) as parent:
+        while True:
+            if alarm in wait([alarm, parent]):
+                alarm.recv(4096)
+                while pipes and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                    report(ended[0], os.waitstatus_to_exitcode(ended[1]))
+                    os.close(pipes.pop(ended[0]))
+                continue
+            if not (descriptors := socket.recv_fds(parent, 1, 3)[1]):
+                return False
             line, log, pipe = descriptors
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
             pipes[pid := os.fork()] = pipe
             if pid:
                 report(pid, pid)
             else:
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                signal.set_wakeup_fd(-1)
                 for standard, descriptor in enumerate((line, log, log)):
                     os.dup2(descriptor, standard)
             for descriptor in (line, log, *(() if pid else pipes.values())):
                 os.close(descriptor)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
             if not pid:
                 return True
-    return False
 
 
 def _become_party() -> None:

@@ -100,12 +100,13 @@ def _shown(row: Row, names: Iterable[str]) -> dict[str, Any]:
 
 
 def _sheet(rows: Sequence[Row], figures: Sequence[dict[str, Any]]) -> Sheet:
-    axes = dict.fromkeys(key for row in rows for key in row.point)
+    """An axis that only some cases have goes into one column of text, or the table would be mostly blanks."""
+    shared = [key for key in rows[0].point if all(key in row.point for row in rows)]
     return Sheet(
         "Results",
         [
-            axes
-            | row.point
+            {key: row.point[key] for key in shared}
+            | {"setting": label({key: value for key, value in row.point.items() if key not in shared})}
             | {"attack": row.attack, "seeds": f"{row.seeds} ({row.failed} failed)" if row.failed else row.seeds}
             | own
             for row, own in zip(rows, figures, strict=True)

@@ -72,9 +72,9 @@ def objections(batch: Signals, usual: Sequence[Signals], classes: int, guard: Gu
     centre, spread = _centre_and_spread([each.skew for each in usual])
     if batch.skew > centre + guard.tolerance * max(spread, guard.skew_spread):
         yield "skew", f"{batch.skew:.0%} of its rows have one label, and {centre:.0%} is usual"
+    # Where each client holds few classes, some clients' images are more alike than others'.
+    variety = 1 + 2 * max(0, centre - 1 / classes)
     centre, spread = _centre_and_spread([each.repeats for each in usual])
-    # Where clients hold different classes, some classes' images are more alike than others'.
-    variety = 1 + median(each.drift for each in usual)
     if batch.repeats > centre + guard.tolerance * max(spread, variety * guard.repeat_spread):
         yield (
             "repeats",
