@@ -73,7 +73,7 @@ def audit(
 
     `ray` and `gpus` are as for `sweep`. A `quick` audit can show that a cut is unsafe, never that it is safe.
     """
-    warm_up()
+    _warm_up_unless_done(out)
     from splitaudit.audits.duration import announce_duration
     from splitaudit.audits.suite import Suite
     from splitaudit.audits.verdict import judge
@@ -103,7 +103,7 @@ def sweep(
 
     With `ray`, the address of a Ray cluster, the runs take place there, each with the share `gpus` of one GPU.
     """
-    warm_up()
+    _warm_up_unless_done(out)
     from splitaudit.config_file import ConfigTables
     from splitaudit.sweeps.grid import expand
     from splitaudit.sweeps.runner import Sweep
@@ -127,7 +127,7 @@ def reproduce(
     progress: bool = True,
 ) -> "Reproduction":
     """Run one table or figure of the papers. `data` gives a file or folder in place of a data set's name."""
-    warm_up()
+    _warm_up_unless_done(out)
     from splitaudit.presets.catalogue import Preset
     from splitaudit.presets.reproduction import compare
     from splitaudit.sweeps.runner import Sweep
@@ -251,3 +251,9 @@ def _published(results: Summary, out: Folder) -> Summary:
     write_json(Path(out, "results.json"), results.model_dump(mode="json"))
     report(out)
     return results
+
+
+def _warm_up_unless_done(out: Folder) -> None:
+    """A sweep that has finished before may have no party to start."""
+    if not Path(out, "results.json").exists():
+        warm_up()

@@ -229,8 +229,9 @@ def main() -> None:
     if not _attended():
         exit_with_parent()
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("matplotlib").setLevel(logging.WARNING)
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    for package in ("splitaudit", "splitaudit_attacker", "splitaudit_client", "splitaudit_server"):
+        logging.getLogger(package).setLevel(logging.INFO)
     try:
         app(prog_name="splitaudit")
     except (InputError, RunError, OSError) as error:
