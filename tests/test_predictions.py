@@ -6,10 +6,11 @@ import pytest
 import torch
 from grpc import StatusCode
 from safetensors.torch import load_file
-from splitaudit.tables import print_results
 
 import models
 import splitaudit
+from splitaudit.reports.folders import page_of
+from splitaudit.reports.terminal import print_page
 from splitaudit.transfer import Transfer, TransferSettings
 from splitaudit_core.data.images import ImageSet, normalise
 from splitaudit_core.engine import Engine
@@ -53,7 +54,7 @@ def test_the_baselines_steal_the_model_and_results_say_that_predictions_were_on(
     results = attack_in_threads(frozen(*attacks, server=ON, model={"server_layers": 2}), run := tmp_path / "run")
     assert [(each.queries, each.fidelity > 0.75) for each in results.values()] == [(500, True)] * 2 + [(6000, True)]
     assert json.loads((run / "results.json").read_text())["predictions"] is True
-    print_results(splitaudit.score(run, progress=False), run)
+    print_page(page_of(run))
     assert "Predictions were switched on" in capsys.readouterr().out
 
 
