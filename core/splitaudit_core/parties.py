@@ -29,6 +29,14 @@ INITIAL_WEIGHTS = "initial.safetensors"
 SURROGATE = "surrogate.safetensors"
 
 
+def read_versioned(path: Path) -> dict[str, Any]:
+    """A JSON file's fields, unless it is in another format than this version's."""
+    fields = json.loads(path.read_bytes())
+    if (found := fields["format"]) != FORMAT:
+        raise InputError(f"{path} has format {found}, and this version of splitaudit reads format {FORMAT}")
+    return fields
+
+
 class Manifest(Settings):
     """A JSON file that says what the folder around it is."""
 
@@ -41,10 +49,7 @@ class Manifest(Settings):
     def read(cls, folder: Path) -> Self:
         path = folder / cls.file_name
         try:
-            fields = json.loads(path.read_bytes())
-            if (found := fields["format"]) != FORMAT:
-                raise InputError(f"{path} has format {found}, and this version of splitaudit reads format {FORMAT}")
-            return cls.model_validate(fields, context=folder)
+            return cls.model_validate(read_versioned(path), context=folder)
         except OSError as error:
             raise InputError(f"{folder} is not {cls.folder_kind}: {cls.file_name}: {error.strerror}") from None
         except ValidationError:

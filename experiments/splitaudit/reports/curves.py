@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from splitaudit.reports.page import Chart
+from splitaudit.reports.page import Chart, Lines
 from splitaudit_core.journal import Journal
+from splitaudit_core.seeds import without_sweep_suffix
 
 MAX_LINES = 20  # More cannot be told apart.
 
@@ -41,10 +42,10 @@ def attack_curves(curves: Iterable[tuple[str, Mapping[str, Mapping[int, float]]]
 
 
 def _named(label: str, name: object) -> str:
-    return ", ".join(filter(None, [label, str(name).partition("@")[0]]))
+    return ", ".join(filter(None, [label, without_sweep_suffix(str(name))]))
 
 
-def _lines(curves: Iterable[tuple[str, Mapping[Any, float]]]) -> dict[str, list[tuple[Any, float, float]]]:
+def _lines(curves: Iterable[tuple[str, Mapping[Any, float]]]) -> Lines:
     return {
         label: [(x, y, 0) for x, y in sorted(values.items())] for label, values in list(curves)[:MAX_LINES] if values
     }

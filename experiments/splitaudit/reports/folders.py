@@ -1,6 +1,5 @@
 """The page for whatever a folder holds."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from splitaudit.reports.page import Page
 from splitaudit.results import Results
 from splitaudit.sweeps.summary import SweepResults
 from splitaudit_core.errors import InputError
-from splitaudit_core.parties import FORMAT
+from splitaudit_core.parties import read_versioned
 
 KINDS: dict[str, tuple[type[BaseModel], Callable[[Any, Path], Page]]] = {
     "run": (Results, run_page),
@@ -29,9 +28,7 @@ KINDS: dict[str, tuple[type[BaseModel], Callable[[Any, Path], Page]]] = {
 def page_of(folder: Path) -> Page:
     path = folder / "results.json"
     try:
-        fields = json.loads(path.read_bytes())
-        if (found := fields["format"]) != FORMAT:
-            raise InputError(f"{path} has format {found}, and this version of splitaudit reads format {FORMAT}")
+        fields = read_versioned(path)
         kind, make_page = KINDS[fields.get("kind", "run")]
         results = kind.model_validate(fields)
     except OSError as error:

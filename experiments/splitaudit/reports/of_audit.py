@@ -7,8 +7,8 @@ from typing import Any
 
 from splitaudit.audits.suite import PREFIX, UNDEFENDED
 from splitaudit.audits.verdict import SMALL_BUDGET, AuditResults, Setting
-from splitaudit.reports.of_sweep import Lines, sweep_page
-from splitaudit.reports.page import Chart, Page, Sheet
+from splitaudit.reports.of_sweep import sweep_page
+from splitaudit.reports.page import Chart, Lines, Page, Sheet
 from splitaudit.sweeps.grid import CASE, CUT
 
 HOLDS = {"no-data": "no data", "other-images": "other images", "training-images": "training images"}

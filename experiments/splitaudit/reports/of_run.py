@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from splitaudit.reports.curves import attack_curves, training_curves
-from splitaudit.reports.page import PREDICTIONS_ON, Chart, Page, Sheet
+from splitaudit.reports.page import PREDICTIONS_ON, Chart, Lines, Page, Sheet
 from splitaudit.results import AttackResult, InversionResult, Results
 from splitaudit.runs import RunPlan
 
 
 def run_page(results: Results, folder: Path) -> Page:
     plan, done = RunPlan.read(folder), [attack for attack in results.attacks if attack.fidelity is not None]
-    spent: dict[str, list[tuple[Any, float, float]]] = {}
+    spent: Lines = {}
     for attack in sorted(done, key=lambda attack: attack.queries or 0):
         spent.setdefault(f"{attack.name.rpartition(':')[2]}, {attack.holds}", []).append(
             (attack.queries, 100 * (attack.fidelity or 0), 0)

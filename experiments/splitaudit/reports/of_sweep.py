@@ -8,13 +8,12 @@ from typing import Any
 
 from splitaudit.presets.reproduction import Reproduction
 from splitaudit.reports.curves import MAX_LINES, attack_curves, training_curves
-from splitaudit.reports.page import PAPER, PREDICTIONS_ON, Chart, Page, Sheet, heading, scaled
+from splitaudit.reports.page import PAPER, PREDICTIONS_ON, Chart, Lines, Page, Sheet, heading, scaled
 from splitaudit.sweeps.grid import CASE, CUT, Point
 from splitaudit.sweeps.summary import FIGURES, Row, SweepResults
 
 SHOWN = ("victim_accuracy", "accuracy", "fidelity", "accuracy_lost", "flagged_at", "false_alarms", "inversion_mse")
 MAX_PICTURES = 24
-Lines = dict[str, list[tuple[Any, float, float]]]
 
 
 def sweep_page(results: SweepResults, folder: Path) -> Page:

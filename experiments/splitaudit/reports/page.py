@@ -43,6 +43,8 @@ COLUMNS = {
 }
 PER_CENT = {*SHARES, "floor", "no_data", "other_images", "training_images", "client_share"}
 
+Lines = dict[str, list[tuple[Any, float, float]]]  # Each point's x, y and spread. Where x is text, they are bars.
+
 
 @dataclass
 class Sheet:
@@ -64,7 +66,7 @@ class Chart:
     title: str
     x: str
     y: str
-    lines: dict[str, list[tuple[Any, float, float]]]  # Each point's x, y and spread. Where x is text, they are bars.
+    lines: Lines
     x_limit: float | None = None
     y_limit: float | None = None
     labels: dict[tuple[float, float], str] = field(default_factory=dict)  # Written beside their points.
