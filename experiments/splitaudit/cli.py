@@ -191,7 +191,8 @@ def container(role: Annotated[str, typer.Argument(help="prepare, client, attacke
     from splitaudit.containers import play
 
     if (scored := play(role)) is not None:
-        _report(*scored)
+        results, folder, on_host = scored
+        _report(results, folder, shown_as=on_host)
 
 
 @app.command()
@@ -205,11 +206,13 @@ def _attended() -> bool:
     return SUPERVISED not in os.environ
 
 
-def _report(results: "Results | SweepResults", folder: Path, status: int | None = None) -> None:
+def _report(
+    results: "Results | SweepResults", folder: Path, *, status: int | None = None, shown_as: Path | None = None
+) -> None:
     from splitaudit.reports.folders import page_of
     from splitaudit.reports.terminal import print_page
 
-    print_page(page_of(folder), folder)
+    print_page(page_of(folder), shown_as or folder)
     raise typer.Exit(status or int(not results.complete))
 
 

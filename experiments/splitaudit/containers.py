@@ -34,7 +34,8 @@ ROTA = "rota"  # On a volume: the folders for each container or process, a line 
 ADDRESS = "server:50051"
 
 
-def play(role: str) -> tuple[Results, Path] | None:
+def play(role: str) -> tuple[Results, Path, Path] | None:
+    """The scorer returns its results, their folder, and that folder's path on the host."""
     match role:
         case "prepare":
             _prepare()
@@ -122,12 +123,12 @@ def _attack() -> None:
             supervisor.run_attack(folder.name.removeprefix("attacker-"))
 
 
-def _score() -> tuple[Results, Path]:
+def _score() -> tuple[Results, Path, Path]:
     _take_back(run := _lent_run())
     results = api.score(run.root)
     if results.complete:
         LENT_RUN.unlink()
-    return results, Path(os.environ["RESULTS"], run.root.name)
+    return results, run.root, Path(os.environ["RESULTS"], run.root.name)
 
 
 def _lent_run() -> RunFolder:
