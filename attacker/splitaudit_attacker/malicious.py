@@ -22,10 +22,11 @@ from splitaudit_core.defences import find
 from splitaudit_core.defences.answers import Guard
 from splitaudit_core.engine import start_engine
 from splitaudit_core.errors import RunError
-from splitaudit_core.files import snapshot, write_bytes, write_json, write_tensors
+from splitaudit_core.files import Weights, read_tensors, snapshot, write_bytes, write_json, write_tensors
 from splitaudit_core.journal import METRICS, Journal
-from splitaudit_core.models.architecture import build_split
-from splitaudit_core.parties import AUXILIARY_DATA, SURROGATE, TRAINING_DATA, AttackerParty, occupy
+from splitaudit_core.models.architecture import build_surrogate
+from splitaudit_core.models.split import SplitModel
+from splitaudit_core.parties import AUXILIARY_DATA, PUBLIC_WEIGHTS, SURROGATE, TRAINING_DATA, AttackerParty, occupy
 from splitaudit_core.seeds import generator_for, seed_layers
 from splitaudit_core.wire.credentials import trusted_certificate
 
@@ -55,7 +56,8 @@ def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads:
         ]
         stack.enter_context(connections[0].heartbeat())
         seed_layers(party.seed)
-        surrogate = build_split(party.architecture, folder, engine, attack.surrogate)
+        surrogate = build_surrogate(party.architecture, folder, engine, attack.surrogate)
+        surrogate.whole.load_state_dict(public := _public_weights(folder, surrogate), strict=False)
         samples, auxiliary = folder / TRAINING_DATA, folder / AUXILIARY_DATA
         sessions = [session for reply in [each.join() for each in connections] if (session := reply()) is not None]
         if len(sessions) < len(connections):
@@ -75,6 +77,7 @@ def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads:
             honest=party.honest,
             samples=ImageSet.read(samples, engine.device) if samples.exists() else None,
             auxiliary=read_pixels(auxiliary, engine.device) if auxiliary.exists() else None,
+            public=public,
             generator=generator_for(party.seed, "attack"),
             engine=engine,
             journal=Journal(folder),
@@ -93,6 +96,13 @@ def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads:
         for connection in connections:
             connection.complete()
     return folder / SURROGATE
+
+
+def _public_weights(folder: Path, surrogate: SplitModel) -> Weights:
+    """A surrogate of another shape than the victim takes those that fit."""
+    shapes = {name: value.shape for name, value in surrogate.whole.state_dict().items()}
+    public = read_tensors(folder / PUBLIC_WEIGHTS) if (folder / PUBLIC_WEIGHTS).exists() else {}
+    return {name: value for name, value in public.items() if shapes.get(name) == value.shape}
 
 
 def _run_to_the_end(attack: Attack, bench: Workbench, guard: Guard | None) -> Findings:

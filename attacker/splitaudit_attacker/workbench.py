@@ -9,6 +9,7 @@ from torch import Tensor
 from splitaudit_attacker.oracle import GradientOracle
 from splitaudit_core.data.images import ImageSet, Pixels, joined
 from splitaudit_core.engine import Engine
+from splitaudit_core.files import Weights
 from splitaudit_core.journal import Journal
 from splitaudit_core.models.architecture import Architecture
 from splitaudit_core.models.split import SplitModel
@@ -25,6 +26,7 @@ class Workbench:
     honest: HonestTraffic
     samples: ImageSet | None  # Some of the victim's training images.
     auxiliary: Pixels | None  # Pixels from elsewhere, in the victim's shape.
+    public: Weights  # What the surrogate starts from. Empty if it starts from random weights.
     generator: torch.Generator
     engine: Engine
     journal: Journal

@@ -26,6 +26,7 @@ FORMAT = 1
 TRAINING_DATA = "data.safetensors"
 AUXILIARY_DATA = "auxiliary.safetensors"
 INITIAL_WEIGHTS = "initial.safetensors"
+PUBLIC_WEIGHTS = "public.safetensors"
 SURROGATE = "surrogate.safetensors"
 
 

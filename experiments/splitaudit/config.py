@@ -30,6 +30,9 @@ from splitaudit_core.settings import (
     TrainingSettings,
 )
 
+NOTHING_PUBLIC = "none"
+HUB = "hf:"
+
 Side = Annotated[Count, Field(le=2048)]
 
 
@@ -64,7 +67,9 @@ class ModelSettings(Settings):
     width: Positive = Field(1.0, le=8)
     weights: str | None = None
     start_from: str | None = None
+    public_weights: str | None = None
     trained: Switch = True  # Whether `module` is.
+    loads_weights: bool = Field(False, exclude=True)  # Found by `resolve_model`: the function returns a trained model.
     already_defended: Switch = False
     server_layers: Count = 5
 
@@ -98,8 +103,16 @@ class Config(Settings):
 
     @property
     def brings_weights(self) -> bool:
-        given = self.model.module is not None and self.training.mode != "scratch" and not self.model.start_from
-        return bool(self.model.weights) or (given and self.model.trained)
+        model = self.model
+        held = model.module is not None or model.loads_weights
+        given = held and model.trained and self.training.mode != "scratch" and not model.start_from
+        return bool(model.weights) or given
+
+    @property
+    def public_weights(self) -> str | None:
+        """Where the weights are that every attacker may start from."""
+        source = self.model.public_weights or self.model.start_from
+        return None if source == NOTHING_PUBLIC else source
 
     @property
     def pretrained(self) -> bool:

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from splitaudit.assessment import with_adapted_attacks
-from splitaudit.config import Config
+from splitaudit.config import HUB, NOTHING_PUBLIC, Config
 from splitaudit_core.data.named import NAMED
 from splitaudit_core.errors import InputError
 from splitaudit_core.settings import Settings
@@ -140,6 +140,10 @@ def _resolve_paths(tables: dict[str, Any], base: Path) -> None:
     resolve_code(model := tables.get("model"))
     resolve(model, "weights")
     resolve(model, "start_from")
+    if isinstance(model, dict) and not str(model.get("public_weights")).startswith(HUB):
+        resolve(model, "public_weights", [NOTHING_PUBLIC])
+    elif isinstance(model, dict) and (place := model["public_weights"].removeprefix(HUB)).startswith((".", "/", "~")):
+        model["public_weights"] = f"{HUB}{(base / Path(place).expanduser()).resolve()}"
     for kind in LISTS:
         for entry in entries if isinstance(entries := tables.get(kind), list | tuple) else ():
             resolve(entry, "data", NAMED)

@@ -31,11 +31,14 @@ def digest(parts: Iterable[Pixels | bytes]) -> str:
     return CONTENTS + state.hexdigest()
 
 
-def identify(config: Config, *, data: str, model: str, weights: str, images: Callable[[str], str]) -> Identity:
+def identify(
+    config: Config, *, data: str, model: str, behaviour: str, weights: str, images: Callable[[str], str]
+) -> Identity:
     """`data`, `model` and `weights` stand for those files, and `images` gives the same for an auxiliary source."""
     identity = config.model_dump(mode="json", exclude={"network"})  # Deadlines and limits change no result.
     identity["data"]["source"] = data
-    identity["model"] |= {"name": model} | {key: weights for key in ("weights", "start_from") if identity["model"][key]}
+    identity["model"] |= {"name": model, "behaviour": behaviour}
+    identity["model"] |= {key: weights for key in ("weights", "start_from") if identity["model"][key]}
     for entry, attack in zip(identity["attack"], config.attack, strict=True):
         entry["data"] = entry["data"] if attack.takes_images else None
     for entry in (*identity["attack"], *identity["inversion"], *identity["defence"]):

@@ -18,9 +18,11 @@ from splitaudit.assessment import cost_trials
 from splitaudit.certificates import issue_certificate
 from splitaudit.config import Config
 from splitaudit.enrolment import Attacker, auxiliary_share, enrol
+from splitaudit.given_model import resolve_model
 from splitaudit.identity import Identity, differences, digest, identify
 from splitaudit.inputs import Inputs
 from splitaudit.population import Population
+from splitaudit.public_weights import read_public_weights
 from splitaudit.runs import RunFolder, RunPlan
 from splitaudit.victim import Victim, build_victim
 from splitaudit_attacker.attacks import Attack
@@ -36,6 +38,7 @@ from splitaudit_core.models.architecture import LAYOUT, Architecture
 from splitaudit_core.parties import (
     AUXILIARY_DATA,
     INITIAL_WEIGHTS,
+    PUBLIC_WEIGHTS,
     TRAINING_DATA,
     AttackerParty,
     ClientParty,
@@ -91,9 +94,12 @@ class Preparation:
     """A config checked against its data and model. Making one writes nothing."""
 
     def __init__(self, config: Config, inputs: Inputs | None = None) -> None:
-        self._config, self._inputs = config, inputs or Inputs()
+        self._as_written, self._inputs = config, inputs or Inputs()
+        config, self._caveats = resolve_model(config, self._inputs)
+        self.config = self._config = config
         self._dataset = self._inputs.dataset(config)
         self._victim = build_victim(config, self._dataset)
+        self._public = read_public_weights(config.public_weights, self._victim.model) if config.public_weights else {}
         self._architecture = Architecture(
             name="own" if self._victim.layout else config.model.name,
             width=config.model.width,
@@ -124,7 +130,8 @@ class Preparation:
         # A user's `build` may load weights from files that the config does not name.
         own = [*victim.sources, *(() if loaded else weights)]
         return identify(
-            self._config,
+            self._as_written,
+            behaviour=digest([victim.behaviour]),
             data=self._inputs.dataset_digest(self._config),
             model=digest(own) if victim.layout else self._config.model.name,
             weights=digest(weights if loaded else ()),
@@ -152,7 +159,7 @@ class Preparation:
             observed=self._clients.observed_steps > 0,
             trials=tuple(self._trials),
             attacks=tuple(attacker.plan for attacker in self._attackers),
-            warnings=tuple(self._victim.warnings()),
+            warnings=tuple(each.text for each in (*self._caveats, *self._victim.caveats())),
             environment=self._environment,
         )
         plan.write(run.root)
@@ -200,6 +207,8 @@ class Preparation:
         entry = attacker.attack.model_dump(exclude={"data"})
         self._write_party(AttackerParty, folder, tokens=tokens, attack=entry, honest=self._clients.traffic)
         _copy_code(folder, [attacker.attack])
+        if self._public and attacker.attack.from_public:
+            write_tensors(folder / PUBLIC_WEIGHTS, self._public)
         if attacker.samples is not None:
             attacker.samples.write(folder / TRAINING_DATA)
         if attacker.auxiliary is not None:

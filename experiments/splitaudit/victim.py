@@ -13,6 +13,7 @@ from types import ModuleType
 import torch
 from torch import Tensor, nn
 
+from splitaudit.caveats import Caveat
 from splitaudit.config import Config
 from splitaudit_core.data.sources import Dataset
 from splitaudit_core.errors import InputError
@@ -36,10 +37,15 @@ class Victim:
     layout: bytes | None  # For a user's own model,
     sources: list[bytes]  # and the code that built it.
 
-    def warnings(self) -> Iterator[str]:
+    @property
+    def behaviour(self) -> bytes:
+        """Changes whenever the function that a user's own model computes does, given its weights."""
+        return b""
+
+    def caveats(self) -> Iterator[Caveat]:
         if wiped := [name for name, value in own_buffers(self.model.server).items() if value.is_floating_point()]:
-            yield (
-                f"attackers get ones in place of the buffer {wiped[0]}, as it may have been learned. If it is a "
+            yield Caveat(
+                text=f"attackers get ones in place of the buffer {wiped[0]}, as it may have been learned. If it is a "
                 "constant of the architecture, register it with persistent=False, and they may do better"
             )
 

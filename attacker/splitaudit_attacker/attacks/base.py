@@ -9,7 +9,7 @@ from splitaudit_attacker.fitting import PAPER_FIT, FitSettings
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.shards import Sharding
 from splitaudit_core.models.vgg import Variant
-from splitaudit_core.settings import ID_PATTERN, Count, Index, Settings
+from splitaudit_core.settings import ID_PATTERN, Count, Index, Settings, Switch
 
 MAX_QUERIES = 10**9
 
@@ -43,6 +43,7 @@ class Attack(Settings, ABC):
     attackers: Count = Field(1, le=100)
     start_epoch: Index | None = None
     surrogate: Variant = "same"  # The shape of its server-side layers.
+    from_public: Switch = True  # Its surrogate starts from the model's public weights, if there are any.
     recipe: Literal["default", "paper"] = "default"
     fit: FitSettings = FitSettings()
 

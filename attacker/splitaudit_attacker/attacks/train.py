@@ -36,7 +36,7 @@ class Train(Attack):
 
 
 class Naive(Attack):
-    """Train the whole network from random weights on the same images: what they are worth without the protocol."""
+    """Train the whole network on the same images, from random or public weights: the outsider, who never joins."""
 
     sends_queries: ClassVar[bool] = False
     needs_samples: ClassVar[bool] = True
@@ -50,6 +50,7 @@ class Naive(Attack):
         assert samples is not None
         bench.oracle.finish()
         reset_weights(bench.surrogate.whole)
+        bench.surrogate.whole.load_state_dict(bench.public, strict=False)
 
         def augmented(rows: Tensor) -> Batch:
             return augment(samples.pixels[rows], bench.architecture.images, bench.generator), samples.labels[rows]

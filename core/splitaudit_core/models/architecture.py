@@ -63,6 +63,11 @@ def build_split(
     return halves
 
 
+def build_surrogate(architecture: Architecture, folder: Path, engine: Engine, variant: Variant) -> SplitModel:
+    """An attacker's model, before it is fitted."""
+    return build_split(architecture, folder, engine, variant)
+
+
 def add_defences(model: SplitModel, defences: Sequence[Defence], image_shape: tuple[int, ...]) -> None:
     for defence in defences:
         if defence.on_client and (layers := defence.layers(model.activation_shape(image_shape))):

@@ -34,7 +34,8 @@ def plan_groups(cells: Sequence[Cell], inputs: Inputs) -> list[Group]:
     """Group the cells, checking every one."""
     groups: dict[str, Group] = {}
     for cell in cells:
-        config, identity = cell.config, Preparation(cell.config, inputs).identity
+        preparation = Preparation(cell.config, inputs)
+        config, identity = preparation.config, preparation.identity
         alone = victim_config(config, cell.train_at)
         name = run_name([identity | {"attack": None}, alone and alone.model.server_layers])
         if name not in groups:
