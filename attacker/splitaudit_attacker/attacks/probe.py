@@ -15,7 +15,7 @@ from splitaudit_attacker.probing.matching import movable_gates, relative_error, 
 from splitaudit_attacker.probing.transcript import PROBE_FIT, STATISTICS_ROWS, Transcript
 from splitaudit_attacker.statistics import estimate_statistics
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.settings import Count, Index, Positive
+from splitaudit_core.settings import Count, Index, Positive, Switch
 
 ALL_LABELS_UP_TO = 16
 SHORTLIST = 10
@@ -36,6 +36,7 @@ class Probe(Attack):
     paper_fit: ClassVar[dict[str, Any]] = {}  # It is in no paper.
 
     name: Literal["probe"] = "probe"
+    exact: Switch = True  # Solve for a linear server half. False always fits.
     labels: Count | None = None
     jacobian_weight: Positive = 10.0
     temperature: Positive = 2.0
