@@ -20,3 +20,17 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise RunError(f"could not write {path}: {error.strerror}") from None
+
+
+@contextmanager
+def memory_errors_as(kind: type[InputError | RunError], what: str) -> Iterator[None]:
+    """Turn a failed allocation into a message. On the CPU, torch reports one as a plain RuntimeError."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):
+            raise
+        raise kind(
+            f"{what} needs more memory than this machine has left: use fewer or smaller images, "
+            "a smaller training.batch_size or a smaller model"
+        ) from None

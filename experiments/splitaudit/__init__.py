@@ -1,7 +1,11 @@
 """Measure how much of a model a malicious client can steal in split federated learning."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
+
+if sys.platform == "win32":  # The parties are forked, and are handed their sockets by descriptor.
+    raise ImportError("splitaudit needs Linux or macOS. On Windows, install and run it in WSL")
 
 from splitaudit.api import (
     attack,

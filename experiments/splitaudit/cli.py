@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+import typer.core
 
 from splitaudit import api
 from splitaudit.processes import SUPERVISED, THREAD_ENVIRONMENT, exit_with_parent, tell_parent
-from splitaudit_core.errors import InputError, RunError
+from splitaudit_core.errors import InputError, RunError, memory_errors_as
 
 if TYPE_CHECKING:
     from splitaudit.results import Results
@@ -235,8 +236,10 @@ def main() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     for package in ("splitaudit", "splitaudit_attacker", "splitaudit_client", "splitaudit_server"):
         logging.getLogger(package).setLevel(logging.INFO)
+    typer.core.HAS_RICH = False  # Else typer escapes "[required]" for Rich, even in plain help.
     try:
-        app(prog_name="splitaudit")
+        with memory_errors_as(RunError, "this command"):
+            app(prog_name="splitaudit")
     except (InputError, RunError, OSError) as error:
         if not _attended():
             tell_parent(str(error))
