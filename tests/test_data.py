@@ -1,5 +1,6 @@
 """Data as people save it, and as `prepare` shares it out."""
 
+import struct
 import urllib.error
 from types import SimpleNamespace
 
@@ -8,10 +9,11 @@ import pytest
 import torch
 import torchvision
 from safetensors.torch import load_file
+from sklearn.datasets import load_digits
 
 import splitaudit
-from splitaudit_core.data.images import augment
-from splitaudit_core.data.sources import load_dataset, load_images
+from splitaudit_core.data.images import augment, conform
+from splitaudit_core.data.sources import Reading, load_dataset, load_images
 from splitaudit_core.settings import ImageFormat
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (30, 6, 5, 3), dtype=np.uint8)
@@ -79,6 +81,79 @@ def test_a_test_set_is_held_out_where_there_is_none_and_no_attacker_gets_it(tmp_
     assert (len(dataset.train), len(dataset.test)) == (16, 4)
     assert len(torch.cat([dataset.train.pixels, dataset.test.pixels]).unique(dim=0)) == 20
     assert torch.equal(load_images(source), dataset.train.pixels)
+
+
+def with_parts(path, **rows):
+    """Each named array holds the images or the labels of its rows."""
+    kinds = {name: IMAGES if "x" in name.lower() or "images" in name else np.arange(30) // 2 % 3 for name in rows}
+    np.savez(path / "parts.npz", **{name: kinds[name][own] for name, own in rows.items()})
+    return str(path / "parts.npz")
+
+
+A, B, C = slice(0, 10), slice(10, 20), slice(20, 30)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        {"x_train": A, "y_train": A, "x_val": B, "y_val": B, "x_test": C},
+        {"x_train": A, "y_train": A, "x_val": B, "y_val": B, "y_test": C},
+        {"x_train": A, "y_train": A, "x_val": C, "y_val": C, "test_images": B, "test_labels": B},
+        {"train_images": A, "train_labels": A, "X_valid": B, "y_valid": B, "test_images": C},
+        {"x_train": A, "train_labels": A, "y": C, "x_test": B, "y_test": B, "x_val": C},
+        {"x": A, "y": A, "labels": slice(3), "y_train": C, "x_test": B, "y_test": B},
+    ],
+)
+def test_images_get_the_labels_of_their_own_part(tmp_path, rows):
+    dataset = load_dataset(source := with_parts(tmp_path, **rows))
+    for found, own in ((dataset.train, A), (dataset.test, B)):
+        assert np.array_equal(found.pixels.permute(0, 2, 3, 1), IMAGES[own])
+        assert np.array_equal(found.labels, np.arange(30)[own] // 2 % 3)
+    assert load_images(source).equal(dataset.train.pixels)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ({"x_train": A, "y_train": A, "x_test": B, "y_val": C}, "no y_test to go with x_test"),
+        ({"x_train": A, "y_train": A, "x_val": B, "y_test": C}, "no x_test to go with y_test"),
+        ({"x_train": A, "x": B, "y": B}, "no y_train to go with x_train"),
+        ({"x": A, "y_train": B}, "no y to go with x"),
+        ({"x": A, "y": A, "labels": B}, "either y or labels could be the labels"),
+        ({"x_train": A, "X_train": B, "y_train": A}, "either x_train or X_train could be the images"),
+    ],
+)
+def test_a_doubtful_pair_is_refused(tmp_path, rows, message):
+    with pytest.raises(splitaudit.InputError, match=message):
+        load_dataset(with_parts(tmp_path, **rows))
+
+
+@pytest.fixture
+def mnist(monkeypatch, tmp_path):
+    """The training images of a small copy in torchvision's own files."""
+    images = np.random.default_rng(0).integers(0, 256, (30, 28, 28), dtype=np.uint8)
+    (raw := tmp_path / "MNIST" / "raw").mkdir(parents=True)
+    for part in ("train", "t10k"):
+        (raw / f"{part}-images-idx3-ubyte").write_bytes(struct.pack(">4I", 2051, 30, 28, 28) + images.tobytes())
+        (raw / f"{part}-labels-idx1-ubyte").write_bytes(struct.pack(">2I", 2049, 30) + bytes(LABELS.tolist()))
+    monkeypatch.setenv("SPLITAUDIT_DATA", str(tmp_path))
+    return torch.from_numpy(images)[:, None]
+
+
+@pytest.mark.parametrize("channels", [None, 1, 3])
+def test_a_named_set_at_its_own_size_has_its_own_pixels(mnist, channels):
+    found = load_dataset("mnist", Reading((28, 28), channels)).train.pixels
+    assert found.equal(mnist.expand(-1, channels or 3, -1, -1))
+    digits = load_dataset("digits", Reading((8, 8), channels))
+    originals = torch.from_numpy(load_digits().images * 255 / 16).round().byte()
+    assert torch.cat([digits.train.pixels, digits.test.pixels])[:, 0].unique(dim=0).equal(originals.unique(dim=0))
+
+
+@pytest.mark.parametrize("size", [None, (20, 20), (28, 28), (48, 40)])
+def test_a_named_set_is_resampled_once_for_victim_and_attacker(mnist, size):
+    expected = conform(mnist, shape := (3, *(size or (32, 32))))
+    assert load_dataset("mnist", Reading(size)).train.pixels.equal(expected)
+    assert conform(load_images("mnist", Reading(size)), shape).equal(expected)
 
 
 @pytest.mark.parametrize("name", ["cifar10", "cifar100"])

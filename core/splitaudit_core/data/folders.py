@@ -9,7 +9,8 @@ from typing import Any, Literal
 import numpy as np
 from PIL import ExifTags
 
-from splitaudit_core.data.image_files import ImageFiles, opened
+from splitaudit_core.data.decoding import opened
+from splitaudit_core.data.image_files import ImageFiles, depth_of_files
 from splitaudit_core.errors import InputError
 
 ClassOrder = Literal["names", "numbers"]
@@ -49,12 +50,14 @@ def read_folder(
         parts = {"train": {"": files}}
     if unknown := sorted(parts.get("test", {}).keys() - parts["train"].keys()):
         raise InputError(f"{root}: the class {unknown[0]} has test images, but no training images")
-    size = size or _usual_size([path for classes in parts.values() for paths in classes.values() for path in paths])
+    files = [path for classes in parts.values() for paths in classes.values() for path in paths]
+    size = size or _usual_size(files)
     labels = _labels(root, sorted(parts["train"]), order) if labelled else {}
+    depth = depth_of_files(files)
     arrays: dict[str, Any] = {}
     for part, classes in parts.items():
         paths = [path for paths in classes.values() for path in paths]
-        arrays[f"x_{part}"] = ImageFiles.of(paths, size)
+        arrays[f"x_{part}"] = ImageFiles.of(paths, size, depth)
         if "" not in classes:
             arrays[f"y_{part}"] = np.array([labels.get(name, name) for name, paths in classes.items() for _ in paths])
     return arrays

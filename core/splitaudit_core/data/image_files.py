@@ -3,21 +3,23 @@
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+import joblib
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from splitaudit_core.errors import InputError
+from splitaudit_core.data.bit_depth import Levels, bit_depth
+from splitaudit_core.data.decoding import NO_WIDE_FILES, UNRECORDED, read_rgb, wide_levels
 
 CPU = torch.device("cpu")
-FILES_PER_TASK = 16
+FILES_PER_TASK, FILES_PER_SURVEY = 16, 256
+NEVER_WIDE = (".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".webp")
 THREADED_SIDE = 64  # Pillow frees the interpreter while it decodes, which pays only on larger images.
 
 
@@ -26,20 +28,22 @@ class ImageFiles:
     """It is indexed like a tensor of pixels, and reads nothing until `decode`."""
 
     paths: NDArray[np.bytes_]
+    depths: NDArray[np.int8]  # That of each file's data set. An attacker joins files of two sets.
     image_shape: tuple[int, ...]
     device: torch.device = CPU
 
     @classmethod
-    def of(cls, paths: Sequence[str], size: tuple[int, int]) -> Self:
-        return cls(np.array([os.fsencode(path) for path in paths]), (3, *size))
+    def of(cls, paths: Sequence[str], size: tuple[int, int], depth: int) -> Self:
+        return cls(np.array([os.fsencode(path) for path in paths]), np.full(len(paths), depth, np.int8), (3, *size))
 
     @classmethod
-    def from_tensors(cls, paths: Tensor, image_shape: Tensor) -> Self:
-        return cls(paths.numpy().view(f"S{paths.shape[1]}")[:, 0], tuple(image_shape.tolist()))
+    def from_tensors(cls, paths: Tensor, image_shape: Tensor, depths: Tensor | None = None) -> Self:
+        recorded = np.full(len(paths), UNRECORDED, np.int8) if depths is None else depths.numpy()
+        return cls(paths.numpy().view(f"S{paths.shape[1]}")[:, 0], recorded, tuple(image_shape.tolist()))
 
     def as_tensors(self) -> dict[str, Tensor]:
         paths = torch.from_numpy(self.paths.copy().view(np.uint8)).view(len(self), -1)
-        return {"paths": paths, "image_shape": torch.tensor(self.image_shape)}
+        return {"paths": paths, "depths": torch.tensor(self.depths), "image_shape": torch.tensor(self.image_shape)}
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -49,16 +53,19 @@ class ImageFiles:
         return len(self.paths)
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
-        return replace(self, paths=self.paths[rows.cpu().numpy() if isinstance(rows, Tensor) else rows])
+        index = rows.cpu().numpy() if isinstance(rows, Tensor) else rows
+        return replace(self, paths=self.paths[index], depths=self.depths[index])
 
     def to(self, device: torch.device) -> Self:
         return replace(self, device=device)
 
     def fingerprints(self) -> Iterator[bytes]:
         """What shows that a file has changed, without reading it."""
-        for path in self.paths:
+        for path, depth in zip(self.paths, self.depths, strict=True):
             status = Path(os.fsdecode(path)).stat()
             yield b"%b %d %d" % (path, status.st_size, status.st_mtime_ns)
+            if depth != NO_WIDE_FILES:
+                yield b" %d bits" % depth
 
     def decode(self) -> Tensor:
         """RGB bytes, cropped to the middle and scaled."""
@@ -67,9 +74,8 @@ class ImageFiles:
 
         def fill(start: int) -> None:
             for row, path in enumerate(self.paths[start : start + FILES_PER_TASK], start):
-                with opened(os.fsdecode(path)) as image:
-                    upright = _upright_rgb(image)
-                    fitted = ImageOps.fit(upright, (width, height), Image.Resampling.BILINEAR)
+                upright = read_rgb(os.fsdecode(path), int(self.depths[row]))
+                fitted = ImageOps.fit(upright, (width, height), Image.Resampling.BILINEAR)
                 pixels[row] = np.asarray(fitted).transpose(2, 0, 1)
 
         with ThreadPoolExecutor(None if min(height, width) > THREADED_SIDE else 1) as threads:
@@ -77,21 +83,13 @@ class ImageFiles:
         return torch.from_numpy(pixels).to(self.device)
 
 
-def _upright_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
-        raise ValueError("its pixels are 32-bit numbers of no known range: save it with 8 or 16 bits")
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits instead of scaling them.
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+def depth_of_files(paths: Sequence[str]) -> int:
+    """The bits that a data set's 16-bit files use. All of them are read, since any one may be the brightest."""
+    paths = [path for path in paths if not path.lower().endswith(NEVER_WIDE)]
 
+    def survey(start: int) -> list[Levels]:
+        return list(filter(None, map(wide_levels, paths[start : start + FILES_PER_SURVEY])))
 
-@contextmanager
-def opened(path: str) -> Iterator[Image.Image]:
-    try:
-        with Image.open(path) as image:
-            yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot read the image {path}: {error}") from None
+    with ThreadPoolExecutor(joblib.cpu_count()) as threads:
+        found = [each for levels in threads.map(survey, range(0, len(paths), FILES_PER_SURVEY)) for each in levels]
+    return bit_depth(found) if found else NO_WIDE_FILES

@@ -13,10 +13,13 @@ from torch.nn import functional as F
 
 from splitaudit_core.data.image_files import ImageFiles
 from splitaudit_core.files import read_tensors, write_tensors
+from splitaudit_core.memory import require_memory
 from splitaudit_core.settings import ImageFormat
 
 MAX_ROTATION = math.radians(15)
 SURVEYED_FILES, SURVEY_PIXELS = 2048, 2**20
+RESAMPLED_VALUES = 2**22  # At a time, since they become floats.
+HELD_COPIES = 3  # The images, the shares made of them, and the bytes of those as they are written.
 
 Pixels = Tensor | ImageFiles  # rows x channels x height x width: uint8, or float32 in [0, 1]
 
@@ -64,7 +67,9 @@ def loaded(pixels: Pixels) -> Tensor:
 
 def joined(first: Pixels, second: Pixels) -> Pixels:
     if isinstance(first, ImageFiles) and isinstance(second, ImageFiles):
-        return replace(first, paths=np.concatenate([first.paths, second.paths]))
+        paths, depths = np.concatenate([first.paths, second.paths]), np.concatenate([first.depths, second.depths])
+        return replace(first, paths=paths, depths=depths)
+    require_room((len(first) + len(second), *first.shape[1:]), torch.float32.itemsize)
     return torch.cat([unit_range(first), unit_range(second)])
 
 
@@ -126,7 +131,7 @@ def conform(pixels: Tensor, shape: tuple[int, ...]) -> Tensor:
     if pixels.shape[1:] == shape:
         return pixels
     parts = []
-    for part in pixels.split(1024):
+    for part in pixels.split(max(1, RESAMPLED_VALUES // max(math.prod(shape), math.prod(pixels.shape[1:])))):
         images = unit_range(part)
         if images.shape[1] != channels:
             images = images[:, :3].mean(1, keepdim=True) if channels == 1 else images[:, :3]
@@ -138,7 +143,21 @@ def conform(pixels: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def reshaped(pixels: Pixels, shape: tuple[int, ...]) -> Pixels:
     """`conform`, which for files waits until they are read."""
-    return conform(pixels, shape) if isinstance(pixels, Tensor) else replace(pixels, image_shape=tuple(shape))
+    if isinstance(pixels, ImageFiles):
+        return replace(pixels, image_shape=tuple(shape))
+    if pixels.shape[1:] != shape:
+        require_room((len(pixels), *shape), pixels.element_size())
+    return conform(pixels, shape)
+
+
+def require_room(shape: tuple[int, ...], value_bytes: int = 1) -> None:
+    """Refuse a set of images that this machine cannot hold."""
+    rows, *image_shape = shape
+    require_memory(
+        HELD_COPIES * math.prod(shape) * value_bytes,
+        f"{rows:,} images of {'x'.join(map(str, image_shape))}",
+        "lower data.size, use fewer images, or keep them in a folder and set data.stream = true",
+    )
 
 
 def shuffled_rows(rows: int, count: int, generator: torch.Generator) -> Tensor:

@@ -1,4 +1,4 @@
-"""The data sets that a config can give by name."""
+"""The data sets that a config can give by name, with their original pixels."""
 
 import os
 import socket
@@ -8,14 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from splitaudit_core.data.images import conform
-from splitaudit_core.data.npz import Array
+from splitaudit_core.data.arrays import Array
 from splitaudit_core.errors import InputError
 
 DOWNLOAD_TIMEOUT = 60
-PAPER_SHAPE = (3, 32, 32)
+PAPER_SHAPE = (3, 32, 32)  # The colour sets have it, and the grey ones are brought to it by default.
 WRITING = ("digits", "mnist", "svhn", "femnist")  # A mirrored character is not that character.
 
 
@@ -23,8 +21,8 @@ def _digits() -> dict[str, Array]:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    pixels = (torch.from_numpy(digits.images)[:, None] * 255 / 16).round().byte()
-    return {"x_train": conform(pixels, PAPER_SHAPE).numpy(), "y_train": digits.target}
+    pixels = (digits.images * 255 / 16).round().astype(np.uint8)
+    return {"x_train": pixels, "y_train": digits.target}
 
 
 def _from_torchvision(name: str, kind: str, **options: Any) -> dict[str, Array]:
@@ -38,7 +36,7 @@ def _from_torchvision(name: str, kind: str, **options: Any) -> dict[str, Array]:
             choice = {"split": part} if kind == "SVHN" else {"train": part == "train"}
             found = getattr(datasets, kind)(cache, download=True, **choice, **options)
             images = found.data.mT if kind == "EMNIST" else found.data  # Those are stored on their sides.
-            arrays[f"x_{part}"] = conform(images[:, None], PAPER_SHAPE).numpy() if images.ndim == 3 else images
+            arrays[f"x_{part}"] = np.asarray(images)
             arrays[f"y_{part}"] = np.asarray(found.labels if kind == "SVHN" else found.targets)
     except (OSError, RuntimeError) as error:
         raise InputError(

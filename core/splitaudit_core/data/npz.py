@@ -1,109 +1,109 @@
-"""Reading images and labels from an .npz file, in the forms that people save them."""
+"""Finding the images and labels in an .npz file, under the names that people give them."""
 
+import math
 import zipfile
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
+from numpy.lib import format as npy
 
+from splitaudit_core.data.arrays import Array
 from splitaudit_core.errors import InputError
+from splitaudit_core.memory import require_memory
 
-Array = NDArray[Any]
-
-KEYS = {
-    "x_train": ("x_train", "train_x", "train_images", "x", "images", "data"),
-    "y_train": ("y_train", "train_y", "train_labels", "y", "labels", "target", "targets"),
-    "x_test": ("x_test", "test_x", "test_images", "x_val", "val_images"),
-    "y_test": ("y_test", "test_y", "test_labels", "y_val", "val_labels"),
-}
-CHANNEL_COUNTS = (1, 3, 4)
-MAX_CLASSES = 100_000
+# Images are only ever paired with labels of their own part. The part "" is a whole data set.
+TRAINING_PARTS = ("train", "")
+TEST_PARTS = ("test", "val", "valid", "validation")
 
 
-def read_arrays(path: Path, wanted: tuple[str, ...]) -> dict[str, Array]:
-    """Those of the `wanted` arrays that the file holds, under their standard names. x_train is always among them."""
+@dataclass(frozen=True)
+class Header:
+    member: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def name(self) -> str:
+        return self.member.removesuffix(".npy")
+
+    @property
+    def peak_bytes(self) -> int:
+        """The array, the pixels or labels made from it, and those again when they are shared out."""
+        return math.prod(self.shape) * (self.dtype.itemsize + 2 * (4 if self.dtype.kind == "f" else 1))
+
+
+def read_arrays(path: Path, *, labelled: bool) -> dict[str, Array]:
+    """x_train and y_train, and x_test and y_test if there is such a pair. Unless `labelled`, y_train may be missing."""
     if not zipfile.is_zipfile(path):
         raise InputError(f"{path} is not an .npz file, or was cut short")
     try:
-        with np.load(path, allow_pickle=False) as archive:
-            stored = {name.lower(): name for name in archive.files}
-            found = {key: [stored[alias] for alias in KEYS[key] if alias in stored] for key in wanted}
-            arrays = {key: np.asarray(archive[names[0]]) for key, names in found.items() if names}
+        with zipfile.ZipFile(path) as archive:
+            members = [name for name in archive.namelist() if name.endswith(".npy") and "/" not in name]
+            headers = [_header(archive, member) for member in members]
+            chosen = _choose(headers, path, labelled=labelled)
+            return {key: _array(archive, header.member) for key, header in chosen.items()}
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"cannot read {path}: {error}") from None
-    if "x_train" not in arrays:
-        raise InputError(f"{path} has no x_train; it holds: {', '.join(stored.values()) or 'nothing'}")
-    return arrays
 
 
-def to_pixels(array: Array, name: str) -> Tensor:
-    """rows x channels x height x width, as uint8 where that loses nothing, else as float32 in [0, 1]."""
-    if array.dtype.kind not in "buif" or array.ndim not in (3, 4) or not array.size:
-        raise InputError(f"{name} must be numbers shaped rows x height x width [x channels], not {_describe(array)}")
-    if array.ndim == 3:
-        array = array[:, None]
-    else:
-        first, last = array.shape[1] in CHANNEL_COUNTS, array.shape[3] in CHANNEL_COUNTS
-        if first == last:
-            raise InputError(f"{name} is {_describe(array)}: the second or last axis, not both, must be 1, 3 or 4 long")
-        array = array if first else array.transpose(0, 3, 1, 2)
-    if array.dtype != np.uint8:
-        array = _rescale(array, name)
-    if array.shape[1] == 4 and (array[:, 3] == (255 if array.dtype == np.uint8 else 1)).all():
-        array = array[:, :3]  # RGBA with nothing transparent.
-    return torch.from_numpy(np.ascontiguousarray(array))
+def _header(archive: zipfile.ZipFile, member: str) -> Header:
+    with archive.open(member) as file:
+        read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, _, dtype = read(file)
+    return Header(member, shape, dtype)
 
 
-def _rescale(array: Array, name: str) -> Array:
-    low, high = float(array.min()), float(array.max())
-    if not np.isfinite([low, high]).all():
-        raise InputError(f"{name} holds NaN or infinity")
-    levels = array.astype(np.float32) * np.float32(255 if high <= 1 else 1)
-    nearest = levels.round()
-    tolerance = 0.1 if array.dtype == np.float16 else 1e-3
-    whole = bool(np.abs(levels - nearest).max() < tolerance)
-    # Fractions that peak a little above 1 were rescaled some other way, and would pass for black images.
-    if low < 0 or high > 255 or (1 < high < 64 and not whole):
-        raise InputError(
-            f"{name} runs from {low:g} to {high:g}. Save pixels in [0, 1] or [0, 255], before normalisation, "
-            "and give that as data.mean and data.std"
-        )
-    return nearest.astype(np.uint8) if whole else levels / np.float32(255)
+def _array(archive: zipfile.ZipFile, member: str) -> Array:
+    with archive.open(member) as file:
+        return npy.read_array(file, allow_pickle=False)
 
 
-def to_label_column(array: Array, rows: int, name: str) -> Array:
-    """One label a row, from a list, a column or one-hot rows."""
-    if array.ndim == 2 and array.shape[1] > 1 and np.isin(array, (0, 1)).all() and (array.sum(1) == 1).all():
-        array = array.argmax(1)
-    if array.shape not in ((rows,), (rows, 1)):
-        raise InputError(f"{name} must hold one label for each of {rows} images, but is {_describe(array)}")
-    array = array.reshape(rows)
-    if array.dtype.kind in "US":
-        names = array.astype(str)
-        return names.astype(np.int64) if np.char.isdecimal(names).all() else names
-    if array.dtype.kind not in "buif" or not np.isfinite(array).all() or (array != np.round(array)).any():
-        raise InputError(f"{name} must hold whole numbers or names")
-    return array.astype(np.int64)
+def _choose(headers: list[Header], path: Path, *, labelled: bool) -> dict[str, Header]:
+    def lacks(key: str) -> InputError:
+        return InputError(f"{path} has no {key}; it holds: {', '.join(each.name for each in headers) or 'nothing'}")
+
+    found = {part: _candidates(headers, part) for part in (*TRAINING_PARTS, *TEST_PARTS)}
+    training = next((part for part in TRAINING_PARTS if found[part][0]), None)
+    if training is None:
+        raise lacks("x_train")
+    test = next((part for part in TEST_PARTS if all(found[part])), None)
+    chosen = _pair(found[training], "train", path) | (_pair(found[test], "test", path) if test else {})
+    # Weighed first, as no missing array matters in a file that cannot be held.
+    require_memory(
+        sum(header.peak_bytes for header in chosen.values()),
+        f"{path}, with {chosen['x_train'].name} of shape {chosen['x_train'].shape},",
+        "save fewer or smaller images, or save them as files in a folder, which can be streamed",
+    )
+    if labelled:
+        for part in (training, *(() if test else TEST_PARTS)):
+            images, labels = found[part]
+            if images and not labels:
+                raise lacks(f"{_names(part)[1][0]} to go with {images[0].name}")
+            if labels and not images:
+                raise lacks(f"{_names(part)[0][0]} to go with {labels[0].name}")
+    return chosen
 
 
-def number_classes(labels: Array, name: str, *, keep: bool = False) -> tuple[Tensor, bool]:
-    """Class numbers, and whether they had to be assigned. Numbers stay if they start at 0, or with `keep`."""
-    names, ranks = np.unique(labels, return_inverse=True)
-    if len(names) < 2:
-        raise InputError(f"{name} has only one class")
-    numeric = labels.dtype.kind == "i"
-    if numeric and names[0] < 0 and len(names) > 2:
-        raise InputError(f"{name} has the label {names[0]}: remove unlabelled images, or number the classes from 0")
-    renumbered = not numeric or bool(names[0] < 0 if keep else names[0] != 0)
-    numbers = ranks if renumbered else labels
-    if numbers.max() >= MAX_CLASSES:
-        raise InputError(f"{name} has the label {names[-1]}, and the limit is {MAX_CLASSES} classes")
-    return torch.from_numpy(numbers.astype(np.int64)), renumbered
+def _names(part: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Of a part's images, and of its labels."""
+    if not part:
+        return ("x", "images", "data"), ("y", "labels", "target", "targets")
+    return (f"x_{part}", f"{part}_x", f"{part}_images"), (f"y_{part}", f"{part}_y", f"{part}_labels")
 
 
-def _describe(array: Array) -> str:
-    return f"{array.dtype} of shape {array.shape}"
+def _candidates(headers: list[Header], part: str) -> list[list[Header]]:
+    return [[each for each in headers if each.name.lower() in names] for names in _names(part)]
+
+
+def _pair(candidates: list[list[Header]], role: str, path: Path) -> dict[str, Header]:
+    """Among several, shapes rule out such arrays as flattened images or the classes' names."""
+    images, labels = candidates
+    images = [each for each in images if len(each.shape) > 2] or images
+    labels = [each for each in labels if each.shape[:1] == images[0].shape[:1]] or labels
+    for kind, found in (("images", images), ("labels", labels)):
+        if len(found) > 1:
+            raise InputError(f"{path}: either {found[0].name} or {found[1].name} could be the {kind}: keep only one")
+    return {f"x_{role}": images[0]} | ({f"y_{role}": labels[0]} if labels else {})

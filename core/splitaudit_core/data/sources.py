@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from splitaudit_core.data.arrays import number_classes, to_label_column, to_pixels
 from splitaudit_core.data.folders import ClassOrder, read_folder
 from splitaudit_core.data.image_files import ImageFiles
-from splitaudit_core.data.images import ImageSet, Pixels, loaded, reshaped, survey
-from splitaudit_core.data.named import NAMED
-from splitaudit_core.data.npz import KEYS, Array, number_classes, read_arrays, to_label_column, to_pixels
-from splitaudit_core.errors import InputError
+from splitaudit_core.data.images import ImageSet, Pixels, loaded, require_room, reshaped, survey
+from splitaudit_core.data.named import NAMED, PAPER_SHAPE
+from splitaudit_core.data.npz import read_arrays
+from splitaudit_core.errors import InputError, memory_errors_as
 from splitaudit_core.seeds import generator_for
 
 TEST_SHARE = 0.2  # Held out where a source has no test set.
@@ -59,13 +60,11 @@ class Dataset:
         return mean.round(decimals=4).tolist(), torch.where(std < 1e-3, 1, std).round(decimals=4).tolist()
 
 
+@memory_errors_as(InputError, "the data set")
 def load_dataset(source: str, reading: Reading = AS_IT_IS) -> Dataset:
-    arrays = _arrays(source, tuple(KEYS), reading)
-    parts = ["train", "test"] if arrays.keys() & {"x_test", "y_test"} else ["train"]
-    if missing := [key for part in parts for key in (f"x_{part}", f"y_{part}") if key not in arrays]:
-        raise InputError(f"{source} has no {missing[0]}")
-    pixels = [_pixels(arrays[f"x_{part}"], f"{source}: x_{part}") for part in parts]
-    shape = reading.channels or pixels[0].shape[1], *(reading.size or pixels[0].shape[2:])
+    arrays = _arrays(source, reading, labelled=True)
+    parts, pixels = _parts(arrays), _pixels(arrays, source)
+    shape = _shape(source, pixels[0], reading)
     if not reading.size and pixels[0].shape[1:] != pixels[-1].shape[1:]:
         raise InputError(f"{source}: x_train is {tuple(pixels[0].shape)}, but x_test is {tuple(pixels[-1].shape)}")
     sizes = [len(images) for images in pixels]
@@ -76,26 +75,47 @@ def load_dataset(source: str, reading: Reading = AS_IT_IS) -> Dataset:
     if len(unseen := np.setdiff1d(columns[-1], columns[0])) and len(np.setdiff1d(columns[0], columns[-1])):
         raise InputError(f"{source}: y_train and y_test label their classes differently: only y_test has {unseen[0]}")
     labels, renumbered = number_classes(np.concatenate(columns), source, keep=reading.class_order == "numbers")
-    sets = [ImageSet(reshaped(images, shape), own) for images, own in zip(pixels, labels.split(sizes), strict=True)]
+    sets = [ImageSet(images, own) for images, own in zip(pixels, labels.split(sizes), strict=True)]
     train, test = sets if len(sets) == 2 else _hold_out(sets[0])
     train = _at_most(train, reading.train_images, "training images")
     test = _at_most(test, reading.test_images, "test images")
-    if not _streamed(reading, train.pixels, test.pixels):
-        train, test = (ImageSet(loaded(each.pixels), each.labels) for each in (train, test))
-    return Dataset(train, test, int(labels.max()) + 1, renumbered)
+    held = _held(reading, reshaped(train.pixels, shape), reshaped(test.pixels, shape))
+    return Dataset(ImageSet(held[0], train.labels), ImageSet(held[1], test.labels), int(labels.max()) + 1, renumbered)
 
 
+@memory_errors_as(InputError, "the auxiliary data set")
 def load_images(source: str, reading: Reading = AS_IT_IS) -> Pixels:
     """A source's training images, without labels. Its test images are never among them."""
-    arrays = _arrays(source, ("x_train", "y_train", "y_test"), reading)
-    pixels = _pixels(arrays["x_train"], f"{source}: x_train")
+    arrays = _arrays(source, reading, labelled=False)
+    pixels = _pixels(arrays, source)[0]
     if "y_train" in arrays and "y_test" not in arrays and len(pixels) > 1:
         pixels = _hold_out(ImageSet(pixels, torch.zeros(len(pixels))))[0].pixels
-    return pixels if _streamed(reading, pixels) else loaded(pixels)
+    # Larger sizes are left to the caller, who may want only a few of the images.
+    if source in NAMED and math.prod(shape := _shape(source, pixels, reading)) <= math.prod(PAPER_SHAPE):
+        pixels = reshaped(pixels, shape)
+    return _held(reading, pixels)[0]
 
 
-def _pixels(found: Array | ImageFiles, name: str) -> Pixels:
-    return found if isinstance(found, ImageFiles) else to_pixels(found, name)
+def _parts(arrays: dict[str, Any]) -> list[str]:
+    return ["train", "test"] if "x_test" in arrays else ["train"]
+
+
+def _pixels(arrays: dict[str, Any], source: str) -> list[Pixels]:
+    found = {f"{source}: x_{part}": arrays[f"x_{part}"] for part in _parts(arrays)}
+    return list(found.values() if isinstance(arrays["x_train"], ImageFiles) else to_pixels(found))
+
+
+def _shape(source: str, pixels: Pixels, reading: Reading) -> tuple[int, ...]:
+    channels, *size = PAPER_SHAPE if source in NAMED and pixels.shape[1] == 1 else pixels.shape[1:]
+    return reading.channels or channels, *(reading.size or size)
+
+
+def _held(reading: Reading, *parts: Pixels) -> list[Pixels]:
+    """Files are decoded now, unless they are to be streamed."""
+    if not isinstance(parts[0], ImageFiles) or _streamed(reading, *parts):
+        return list(parts)
+    require_room((sum(map(len, parts)), *parts[0].shape[1:]))
+    return [loaded(part) for part in parts]
 
 
 def _streamed(reading: Reading, *parts: Pixels) -> bool:
@@ -116,11 +136,11 @@ def _hold_out(images: ImageSet) -> tuple[ImageSet, ImageSet]:
     return images[order[held:]], images[order[:held]]
 
 
-def _arrays(source: str, wanted: tuple[str, ...], reading: Reading) -> dict[str, Any]:
+def _arrays(source: str, reading: Reading, *, labelled: bool) -> dict[str, Any]:
     if source in NAMED:
         return NAMED[source]()
     if source and Path(source).is_dir():
-        return read_folder(Path(source), reading.size, reading.class_order, labelled=wanted == tuple(KEYS))
+        return read_folder(Path(source), reading.size, reading.class_order, labelled=labelled)
     if not Path(source).is_file():
         raise InputError(f"{source} is not a file or a folder. Give the path of one, or one of: {', '.join(NAMED)}")
-    return read_arrays(Path(source), wanted)
+    return read_arrays(Path(source), labelled=labelled)
