@@ -1,8 +1,11 @@
 import pytest
+import torch
 
 import splitaudit
 from splitaudit.config import Config
-from splitaudit.config_file import load_config
+from splitaudit.config_file import ConfigTables, load_config
+from splitaudit_core.engine import start_engine
+from splitaudit_core.settings import ComputeSettings
 
 
 def from_text(tmp_path, text, *overrides):
@@ -71,6 +74,17 @@ def test_the_papers_recipe_yields_to_given_keys_and_survives_a_round_trip():
         ('training.mode = "scratch"\nmodel.weights = "w"', "starts from random weights"),
         ('training.mode = "scratch"\n[[attack]]\nname = "gm"\nstart_epoch = 160', "start_epoch must be below"),
         ("training.epochs = 0", "already trained"),
+        ("training.epochs = 1.5", r"training\.epochs: should be a valid integer"),
+        ("training.epochs = inf", r"training\.epochs: should be a valid integer"),
+        ("training.clients = 1e4", r"training\.clients: should be less than or equal to 1000"),
+        ("compute.threads = 100000", r"compute\.threads: should be less than or equal to 1024"),
+        ("audit.querys = 5", r"unknown key audit\.querys \(is it queries\?\)"),
+        ("data.source = \u201cdigits\u201d", "curly quotes"),
+        ('seed = 1\ndata.source = "digits\u201d\n', "curly quotes"),
+        ("data.source = 'digits\u2019", "curly quotes"),
+        ("seed\u00a0= 1", "non-breaking"),
+        (r'data.source = "images\"', "backslash"),
+        (r"model.name = 'C:\models\net.py'", "backslash"),
     ],
 )
 def test_a_mistake_is_named(tmp_path, text, message):
@@ -94,3 +108,67 @@ def test_what_cannot_work_is_refused_before_anything_is_written(config, tmp_path
     with pytest.raises(splitaudit.InputError, match=message):
         splitaudit.prepare(config(**tables), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_whole_float_is_an_integer(tmp_path):
+    text = 'seed = {}\ntraining.batch_size = {}\n[[attack]]\nname = "probe"\nqueries = {}'
+    floats = from_text(tmp_path, text.format("0.0", "64.0", "1e5"), "attack.probe.samples=2.5e2")
+    integers = from_text(tmp_path, text.format(0, 64, 100_000), "attack.probe.samples=250")
+    assert floats.model_dump_json() == integers.model_dump_json()
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        (r'"C:\Users\me\d.npz"', "backslash"),
+        (r'"data\new\test.npz"', "backslash"),
+        (r'"data\\d.npz"', "backslash"),
+        (r"'data\d.npz'", "backslash"),
+        (r"data\d.npz", "backslash"),
+        ('"~no-such-user/d.npz"', r"Write ~/no-such-user/d\.npz"),
+        ("\u201cd.npz\u201d", "curly quotes"),
+    ],
+)
+@pytest.mark.parametrize("key", ["data.source", "model.weights", "model.public_weights", "audit.auxiliary"])
+def test_a_mistyped_path_is_explained_in_a_file_and_in_an_override(tmp_path, key, path, message):
+    for text, *overrides in ([f"{key} = {path}"], ["", f"{key}={path}"]):
+        with pytest.raises(splitaudit.InputError, match=message):
+            from_text(tmp_path, text, *overrides)
+
+
+def test_odd_names_that_exist_and_the_home_folder_work(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    (tmp_path / "a\\b").touch()
+    config = from_text(tmp_path, "data.source = 'a\\b'\nmodel = {weights = './~w', public_weights = '~/p'}")
+    found = config.data.source, config.model.weights, config.model.public_weights
+    assert found == tuple(str(tmp_path / name) for name in ("a\\b", "~w", "home/p"))
+
+
+def test_a_data_sets_name_may_have_capitals_unless_a_folder_has_that_name(tmp_path):
+    assert from_text(tmp_path, 'data.source = "MNIST"').data.source == "mnist"
+    (tmp_path / "MNIST").mkdir()
+    assert from_text(tmp_path, 'data.source = "MNIST"').data.source == str(tmp_path / "MNIST")
+
+
+@pytest.mark.parametrize("word", ["none", "None", "NONE"])
+def test_none_may_be_written_in_any_case(word):
+    tables = ConfigTables.read({"audit": {"auxiliary": word}}, [f"model.public_weights={word}"])
+    assert (tables.audit().auxiliary, tables.config().model.public_weights) == (None, "none")
+
+
+@pytest.mark.parametrize("name", ["cuts", "run", "prepare", "sweep"])
+def test_every_command_refuses_an_unknown_audit_key(config, tmp_path, name):
+    with pytest.raises(splitaudit.InputError, match=r"unknown key audit\.budget"):
+        getattr(splitaudit, name)(config(audit={"budget": 1}), *([] if name == "cuts" else [tmp_path / "out"]))
+
+
+def test_threads_are_weighed_where_they_are_started(config, monkeypatch, tmp_path):
+    monkeypatch.setattr("joblib.cpu_count", lambda: 2)
+    assert splitaudit.prepare(config(compute={"threads": 128}), tmp_path / "for-a-larger-host").exists()
+    with pytest.raises(splitaudit.InputError, match="limit is 64 on these 2 cores"):
+        start_engine(ComputeSettings(threads=128)).__enter__()
+    with pytest.raises(splitaudit.InputError, match="--threads asks for 100,000"):
+        start_engine(ComputeSettings(), threads=100_000).__enter__()
+    for settings, threads in ((ComputeSettings(threads=4), None), (ComputeSettings(threads=128), 4)):
+        with start_engine(settings, threads=threads):
+            assert torch.get_num_threads() == 4

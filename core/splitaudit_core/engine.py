@@ -16,6 +16,8 @@ from splitaudit_core.winograd import WinogradMode
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 MAX_DEFAULT_THREADS = 16
+# Repeating a larger machine's result takes its number of threads, so a small one may run more than it has cores.
+THREADS_ON_ANY_MACHINE, MAX_THREADS_PER_CORE = 64, 4
 ANY_LAYOUT = ("torch.nn.", "torchvision.", "timm.", "splitaudit_core.", "splitaudit_attacker.")
 
 
@@ -54,7 +56,9 @@ def start_engine(settings: ComputeSettings, *, processes: int = 1, threads: int 
     backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
     precisions, earlier_threads = [backend.fp32_precision for backend in backends], torch.get_num_threads()
     budget = settings.threads or thread_budget()
-    torch.set_num_threads(threads or max(1, budget // processes))
+    share = threads or max(1, budget // processes)
+    check_threads(share, "--threads" if threads else "compute.threads")
+    torch.set_num_threads(share)
     for backend in backends:
         backend.fp32_precision = "ieee"  # TF32 would hide leakage without saying so.
     try:
@@ -64,6 +68,13 @@ def start_engine(settings: ComputeSettings, *, processes: int = 1, threads: int 
         torch.set_num_threads(earlier_threads)
         for backend, precision in zip(backends, precisions, strict=True):
             backend.fp32_precision = precision
+
+
+def check_threads(threads: int | None, key: str = "compute.threads") -> None:
+    """Too many are refused rather than capped, since their number changes a result's last digits."""
+    cores = joblib.cpu_count()
+    if threads and threads > (limit := max(THREADS_ON_ANY_MACHINE, MAX_THREADS_PER_CORE * cores)):
+        raise InputError(f"{key} asks for {threads:,} threads, and the limit is {limit} on these {cores} cores")
 
 
 def thread_budget() -> int:

@@ -2,12 +2,20 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def whole_float_as_int(value: object) -> object:
+    """TOML reads 1e5 as a float."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+WHOLE = BeforeValidator(whole_float_as_int)
 
 # Strict, so that `true` is never read as the number 1.
-Count = Annotated[int, Field(ge=1, strict=True)]
-Index = Annotated[int, Field(ge=0, strict=True)]
-BatchSize = Annotated[int, Field(ge=2, strict=True)]  # BatchNorm cannot learn from one row.
+Count = Annotated[int, Field(ge=1, strict=True), WHOLE]
+Index = Annotated[int, Field(ge=0, strict=True), WHOLE]
+BatchSize = Annotated[int, Field(ge=2, strict=True), WHOLE]  # BatchNorm cannot learn from one row.
 Positive = Annotated[float, Field(gt=0, strict=True)]
 NonNegative = Annotated[float, Field(ge=0, strict=True)]
 Share = Annotated[float, Field(ge=0, le=1, strict=True)]
@@ -21,6 +29,7 @@ ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}(@[0-9a-f]{12})?$"
 
 # Each process holds its own torch and its own batches, so more clients than this share one.
 MAX_SEPARATE_CLIENTS = 10
+MAX_THREADS = 1024  # On any machine. Each party also weighs its threads against its own cores.
 
 
 class Settings(BaseModel):
@@ -48,7 +57,7 @@ class TrainingSettings(Settings):
 class ComputeSettings(Settings):
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    threads: Count | None = None
+    threads: Annotated[Count, Field(le=MAX_THREADS)] | None = None
     clients_per_process: Count | None = None
 
     def client_processes(self, clients: int) -> int:

@@ -1,8 +1,9 @@
 """Reading a config, overriding its keys, and explaining what is wrong with it."""
 
 import difflib
+import re
 import tomllib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -12,15 +13,29 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from splitaudit.assessment import with_adapted_attacks
-from splitaudit.config import HUB, NOTHING_PUBLIC, Config
-from splitaudit_core.data.named import NAMED
+from splitaudit.audits.settings import AuditSettings
+from splitaudit.config import Config
+from splitaudit.config_paths import BACKSLASH_ADVICE, absolute_path, resolve_auxiliary, resolve_paths
+from splitaudit.config_paths import LISTS as LISTS
 from splitaudit_core.errors import InputError
 from splitaudit_core.settings import Settings
 
 ConfigSource = str | PathLike[str] | Mapping[str, Any]
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
-LISTS = ("attack", "inversion", "defence")
+CURLY_QUOTES = re.compile(r"[\u2018-\u201f\u00ab\u00bb]")
+CURLY_ADVICE = 'it has curly quotes, as a word processor makes them: type straight ones (")'
+# What may be wrong with a line that TOML refuses.
+SYNTAX_ADVICE = {
+    CURLY_QUOTES: CURLY_ADVICE,
+    re.compile(r'"[^"]*\\'): f"in double quotes a backslash starts an escape, so {BACKSLASH_ADVICE}",
+    re.compile(r"\\"): BACKSLASH_ADVICE,
+    re.compile(r"[\u00a0\u2000-\u200b\u202f]"): "it has a non-breaking or invisible space: type plain ones",
+}
+
+
+class _AuditTable(Settings):
+    audit: AuditSettings = AuditSettings()
 
 
 @dataclass
@@ -36,8 +51,10 @@ class ConfigTables:
         if isinstance(source, Mapping):
             tables = cls(copy_tables(source), "config", Path())
         else:
-            tables = cls(_read_toml(Path(source)), str(source), Path(source).parent)
+            path = absolute_path(source, Path(), "CONFIG") if str(source).startswith("~") else Path(source)
+            tables = cls(_read_toml(path), str(source), path.parent)
         tables.override(overrides)
+        resolve_auxiliary(tables.values.get("audit"), tables.base)
         return tables
 
     def override(self, overrides: Iterable[str]) -> None:
@@ -62,9 +79,13 @@ class ConfigTables:
     def config(self) -> Config:
         if "sweep" in self.values:
             raise InputError(f"{self.origin} has a [sweep] table: run it with `splitaudit sweep`")
-        self.values.pop("audit", None)  # So that one file serves both commands.
-        _resolve_paths(self.values, self.base)
+        self.audit()  # One file serves every command, and each of them checks all of it.
+        self.values.pop("audit", None)
+        resolve_paths(self.values, self.base)
         return with_adapted_attacks(self.validate(Config, self.values))
+
+    def audit(self) -> AuditSettings:
+        return self.validate(_AuditTable, {"audit": self.values.get("audit", {})}).audit
 
     def validate(self, kind: type[SettingsT], values: dict[str, Any]) -> SettingsT:
         try:
@@ -89,13 +110,20 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
 
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
+        raise InputError(f"{path} is not valid TOML: {error}{_syntax_advice(text, error)}") from None
+
+
+def _syntax_advice(text: str, error: tomllib.TOMLDecodeError) -> str:
+    number = re.search(r"at line (\d+)", str(error))  # Else it is at the end of the file.
+    line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2]
+    code = line.partition(" #")[0]
+    return next((f": {advice}" for pattern, advice in SYNTAX_ADVICE.items() if pattern.search(code)), "")
 
 
 def _parse_override(override: str) -> tuple[str, object]:
@@ -105,6 +133,8 @@ def _parse_override(override: str) -> tuple[str, object]:
     try:
         return key, tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
+        if CURLY_QUOTES.match(text.lstrip("[ ")):
+            raise InputError(f"--set {override}: {CURLY_ADVICE}") from None
         return key, text  # The shell has taken the quotes off a string.
 
 
@@ -121,33 +151,6 @@ def _children(table: object, label: str, key: str) -> list[Any]:
     if not entries:
         raise InputError(f"{key}: no entry has the id or position {label}")
     return entries
-
-
-def _resolve_paths(tables: dict[str, Any], base: Path) -> None:
-    def resolve(table: object, key: str, names: Collection[str] = ()) -> None:
-        if isinstance(table, dict) and isinstance(value := table.get(key), str | PathLike) and value not in names:
-            if value:
-                table[key] = str((base / Path(value).expanduser()).resolve())
-            else:
-                del table[key]
-
-    def resolve_code(table: object) -> None:
-        if isinstance(table, dict) and isinstance(name := table.get("name"), str) and ":" in name:
-            file, _, member = name.rpartition(":")
-            table["name"] = f"{(base / Path(file).expanduser()).resolve()}:{member}"
-
-    resolve(tables.get("data"), "source", [*NAMED, ""])
-    resolve_code(model := tables.get("model"))
-    resolve(model, "weights")
-    resolve(model, "start_from")
-    if isinstance(model, dict) and not str(model.get("public_weights")).startswith(HUB):
-        resolve(model, "public_weights", [NOTHING_PUBLIC])
-    elif isinstance(model, dict) and (place := model["public_weights"].removeprefix(HUB)).startswith((".", "/", "~")):
-        model["public_weights"] = f"{HUB}{(base / Path(place).expanduser()).resolve()}"
-    for kind in LISTS:
-        for entry in entries if isinstance(entries := tables.get(kind), list | tuple) else ():
-            resolve(entry, "data", NAMED)
-            resolve_code(entry)
 
 
 def _explain(kind: type[Settings], values: dict[str, Any], problem: ErrorDetails) -> str:
