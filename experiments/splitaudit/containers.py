@@ -27,11 +27,14 @@ from splitaudit_core.wire.credentials import CERTIFICATE
 
 log = logging.getLogger(__name__)
 
-DATA, RESULTS = Path("/data"), Path("/results")
-SERVER, CLIENTS, ATTACKERS = (RunFolder(Path("/parties", kind)) for kind in ("server", "clients", "attackers"))
+# Two variables let the parts be played outside containers: where the volumes are, and where the server is.
+MOUNTS = Path(os.environ.get("SPLITAUDIT_MOUNTS", "/"))
+ADDRESS = os.environ.get("SPLITAUDIT_SERVER", "server:50051")
+
+DATA, RESULTS = MOUNTS / "data", MOUNTS / "results"
+SERVER, CLIENTS, ATTACKERS = (RunFolder(MOUNTS / "parties" / kind) for kind in ("server", "clients", "attackers"))
 LENT_RUN = SERVER.root / "lent-run"
 ROTA = "rota"  # On a volume: the folders for each container or process, a line each.
-ADDRESS = "server:50051"
 
 
 def play(role: str) -> tuple[Results, Path, Path] | None:
