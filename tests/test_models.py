@@ -195,4 +195,3 @@ def test_classes_from_another_folder_travel_with_the_layout(config, tmp_path):
     (tmp_path / "own_blocks.py").unlink()
     server = build_split(AttackerParty.read(run / "attacker-gm").architecture, run / "attacker-gm").server
     assert server(torch.rand(2, 144)).shape == (2, 10)
-    assert "in place of the buffer 4.offset" in (run / "run.json").read_text()

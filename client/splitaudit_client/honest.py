@@ -154,7 +154,7 @@ class HonestClient:
             log.warning("%s sends no more steps: %s", self._party.name, refusal)
             self._ejected = True
             return
-        if self._learns:
+        if self._learns and activations.requires_grad:  # Frozen layers may hold weights that they never use.
             outputs, seeds = [activations, *penalties], [gradient, *map(torch.ones_like, penalties)]
             gradients = torch.autograd.grad(outputs, self._optimiser.parameters, seeds, materialize_grads=True)
             self._optimiser.step(gradients, rate)

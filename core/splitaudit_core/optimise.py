@@ -45,6 +45,8 @@ class MomentumSGD:
 
     @torch.no_grad()
     def step(self, gradients: Sequence[Tensor], learning_rate: float) -> None:
+        if not self.parameters:
+            return
         # The fused kernel walks raw memory, so a gradient must be laid out like its parameter.
         aligned = [
             gradient if gradient.stride() == parameter.stride() else torch.empty_like(parameter).copy_(gradient)

@@ -1,6 +1,8 @@
 """Data that configs name, read and hashed once however many configs name it."""
 
+from collections.abc import Callable, Hashable
 from functools import cache, lru_cache
+from typing import Any, TypeVar
 
 from splitaudit.config import Config
 from splitaudit.identity import digest
@@ -8,6 +10,8 @@ from splitaudit_core.data.images import Pixels
 from splitaudit_core.data.sources import Dataset, Reading, load_dataset, load_images
 
 SOURCES_IN_MEMORY = 2
+
+Finding = TypeVar("Finding")
 
 
 class Inputs:
@@ -24,6 +28,13 @@ class Inputs:
         self._dataset_digest = cache(dataset_digest)
         self._images_digest = cache(lambda source, reading: digest([images(source, reading)]))
         self._statistics = cache(lambda source, reading: dataset(source, reading).channel_statistics())
+        self._findings: dict[Hashable, Any] = {}
+
+    def remembered(self, key: Hashable, find: Callable[[], Finding]) -> Finding:
+        """Something that is slow to find out about a model. `key` holds all that it depends on."""
+        if key not in self._findings:
+            self._findings[key] = find()
+        return self._findings[key]
 
     def dataset(self, config: Config) -> Dataset:
         return self._dataset(config.data.source, config.reading)

@@ -1,32 +1,57 @@
 """The model that a config names, checked against its data before anything starts."""
 
-import copy
-import importlib.util
-import site
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
-from types import ModuleType
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from splitaudit.behaviour import behaviour_of
 from splitaudit.caveats import Caveat
 from splitaudit.config import Config
+from splitaudit.known_values import known_values, restart, unknown_and_unfittable
+from splitaudit.model_checks import (
+    check_cut,
+    copies_in_a_run,
+    count_outputs,
+    example_images,
+    weigh_activations,
+    weigh_weights,
+)
+from splitaudit.own_model import OwnModel, own_model
 from splitaudit_core.data.sources import Dataset
 from splitaudit_core.errors import InputError
-from splitaudit_core.extensions import describe
 from splitaudit_core.files import Weights
-from splitaudit_core.models.architecture import BUILT_IN, add_defences, pack_layout
-from splitaudit_core.models.split import AFTER_CUT, BEFORE_CUT, SplitModel, split
-from splitaudit_core.models.tracing import programs
-from splitaudit_core.models.weights import load_weights, own_buffers, read_weights, reset_weights, without_wrappers
+from splitaudit_core.models.architecture import BUILT_IN, add_defences
+from splitaudit_core.models.gradients import mark_frozen
+from splitaudit_core.models.layout import pack_layout
+from splitaudit_core.models.split import AFTER_CUT, BEFORE_CUT, SplitModel, counted_layers, split
+from splitaudit_core.models.weights import load_weights, read_weights, without_wrappers
 from splitaudit_core.seeds import seed_layers
 
-RESHAPE = "data.size and data.channels change their shape"
-USER_MODULE = "splitaudit_user_model"
+
+@dataclass(frozen=True)
+class Network:
+    """A config's model before it is cut, with the weights that it was built with."""
+
+    module: nn.Module
+    own: OwnModel | None  # None for a built-in one.
+    classes: int
+    image_shape: tuple[int, ...]
+
+    def cut(self, server_layers: int) -> SplitModel:
+        check_cut(halves := split(self.module, server_layers), self.module, self.image_shape, server_layers)
+        return halves
+
+    def last_cut(self) -> SplitModel:
+        """The valid cut that leaves the server least."""
+        for server_layers in range(1, counted_layers(self.module)):
+            with suppress(InputError):
+                return self.cut(server_layers)
+        return self.cut(1)  # There is none, and this says why.
 
 
 @dataclass(frozen=True)
@@ -34,45 +59,73 @@ class Victim:
     model: SplitModel
     network: nn.Module  # Before it was cut.
     classes: int
+    image_shape: tuple[int, ...]
     layout: bytes | None  # For a user's own model,
     sources: list[bytes]  # and the code that built it.
+    unfittable: list[str]  # Buffers on the server that attackers can neither know nor fit.
 
-    @property
+    @cached_property
     def behaviour(self) -> bytes:
         """Changes whenever the function that a user's own model computes does, given its weights."""
-        return b""
+        return behaviour_of(self.network, example_images(self.image_shape)) if self.layout else b""
 
     def caveats(self) -> Iterator[Caveat]:
-        if wiped := [name for name, value in own_buffers(self.model.server).items() if value.is_floating_point()]:
+        for name in self.unfittable:
             yield Caveat(
-                text=f"attackers get ones in place of the buffer {wiped[0]}, as it may have been learned. If it is a "
-                "constant of the architecture, register it with persistent=False, and they may do better"
+                text=f"attackers cannot fit the buffer {name}, as the model's forward pass gives it no gradient, and "
+                "it may have been learned. If it is a constant, register it with persistent=False"
             )
+
+
+def build_network(config: Config, dataset: Dataset, *, trained: bool = False, copies: int = 1) -> Network:
+    """It seeds torch's global generator. A `trained` model must have the data's own classes."""
+    seed_layers(config.seed, "initial weights")
+    if builder := BUILT_IN.get(config.model.name):
+        build = partial(builder, channels=dataset.shape[0], classes=dataset.classes, width=config.model.width)
+        with torch.device("meta"):
+            weigh_weights(build(), config, copies)
+        module = build()
+        return Network(module, None, count_outputs(module, dataset, trained=trained), dataset.shape)
+    own = own_model(config.model)
+    if counted_layers(own.network) < 2:
+        split(own.network, config.model.server_layers)  # It says why there is no cut.
+    weigh_weights(own.network, config, copies)
+    classes = count_outputs(own.network, dataset, trained=trained)
+    mark_frozen(own.network, example_images(dataset.shape))
+    return Network(own.network, own, classes, dataset.shape)
 
 
 def build_victim(config: Config, dataset: Dataset) -> Victim:
-    settings, layout = config.model, None
-    sources: list[bytes] = []
     with torch.random.fork_rng([]):
-        seed_layers(config.seed, "initial weights")
-        if builder := BUILT_IN.get(settings.name):
-            model: nn.Module = builder(channels=dataset.shape[0], classes=dataset.classes, width=settings.width)
-        else:
-            model, layout, sources = (
-                _adopt(settings.module) if settings.module is not None else _build_own(settings.name, settings.width)
-            )
+        trained = config.pretrained or bool(config.model.weights)
+        network = build_network(config, dataset, trained=trained, copies=copies_in_a_run(config))
+        weigh_activations(network.module, config, dataset)
+        halves, weights = network.cut(config.model.server_layers), given_weights(config, network.module)
+        layout, sources, unfittable = None, [], []
+        if own := network.own:
+            known = known_values(own, config.model, weights, example_images(dataset.shape))
+            layout, sources = pack_layout(own.network, own.modules, known), own.sources
+            unfittable = unknown_and_unfittable(halves, known, example_images(dataset.shape))
             if config.training.mode == "scratch":
-                reset_weights(model)  # `build` may have returned trained weights.
-        halves = split(model, settings.server_layers)
-        classes = _count_outputs(halves, dataset, trained=config.pretrained or bool(settings.weights))
-        _check_faithful(halves, model, dataset)
+                restart(own)
+        seed_layers("check")  # The first weights of defences' layers are part of a run's identity: keep this seed.
+        halves.whole.eval()
         add_defences(halves, config.defence, dataset.shape)
-        if path := settings.weights or settings.start_from:
-            weights = without_wrappers(read_weights(Path(path)), halves.whole)
-            if not config.pretrained:
-                weights = _as_a_start(halves, weights, new_head=not settings.weights)
-            load_weights(halves.whole, weights, path)
-        return Victim(halves, model, classes, layout, sources)
+        load_given(halves, weights, config)
+        return Victim(halves, network.module, network.classes, dataset.shape, layout, sources, unfittable)
+
+
+def given_weights(config: Config, model: nn.Module) -> Weights:
+    """Those in `model.weights` or `model.start_from`, if any."""
+    path = config.model.weights or config.model.start_from
+    return without_wrappers(read_weights(Path(path)), model) if path else {}
+
+
+def load_given(model: SplitModel, weights: Weights, config: Config) -> None:
+    if path := config.model.weights or config.model.start_from:
+        if not config.pretrained:
+            weights = _as_a_start(model, weights, new_head=not config.model.weights)
+        load_weights(model.whole, weights, path)
 
 
 def _as_a_start(model: SplitModel, weights: Weights, *, new_head: bool) -> Weights:
@@ -84,114 +137,3 @@ def _as_a_start(model: SplitModel, weights: Weights, *, new_head: bool) -> Weigh
     if new_head and head and head[-1] in kept and kept[head[-1]].shape != own[head[-1]].shape:
         fresh += [name for name in own if name.rpartition(".")[0] == head[-1].rpartition(".")[0]]
     return kept | {name: own[name] for name in fresh}
-
-
-def _adopt(model: nn.Module) -> tuple[nn.Module, bytes, list[bytes]]:
-    """A copy of a model that was given from Python. Its classes travel by value unless they are installed."""
-    model = copy.deepcopy(model).to("cpu", torch.float32)
-    named = {type(layer).__module__ for layer in model.modules()} - {"__main__"}
-    installed = (sys.prefix, sys.base_prefix, *site.getsitepackages(), site.getusersitepackages())
-    modules = [
-        module
-        for name in sorted(named)
-        if (module := sys.modules.get(name)) and not name.startswith("splitaudit_core.")
-        if not str(vars(module).get("__file__")).startswith(installed)
-    ]
-    programs(model)
-    return model, pack_layout(model, modules), [repr(model).encode()]
-
-
-def _build_own(reference: str, width: float) -> tuple[nn.Module, bytes, list[bytes]]:
-    file, _, function = reference.rpartition(":")
-    if not file:
-        raise InputError(f'model.name is "{reference}": choose {", ".join(BUILT_IN)}, or write "model.py:build"')
-    path = Path(file)
-    spec = importlib.util.spec_from_file_location(USER_MODULE, path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise InputError(f"model.name: {path} is not a Python file")
-    with _importing_from(path.parent) as own_modules:
-        module = sys.modules[USER_MODULE] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-            model = getattr(module, function)(**({} if width == 1 else {"width": width}))
-        except (Exception, SystemExit) as error:
-            raise InputError(f"model.name: {describe(error, path).replace(USER_MODULE, path.name)}") from None
-        if not isinstance(model, nn.Module):
-            raise InputError(f"model.name: {reference} returned {type(model).__name__}, not a torch.nn.Module")
-        if any(map(nn.parameter.is_lazy, model.parameters())):
-            raise InputError(f"model.name: {reference} has lazy layers: pass one batch through them before returning")
-        modules = list(own_modules(type(layer).__module__ for layer in model.modules()).values())
-        sources = [
-            function.encode(),
-            *(Path(name).read_bytes() for each in modules if (name := vars(each).get("__file__"))),
-        ]
-        programs(model.to("cpu", torch.float32))
-        return model, pack_layout(model, modules), sources
-
-
-@contextmanager
-def _importing_from(folder: Path) -> Iterator[Callable[[Iterable[str]], dict[str, ModuleType]]]:
-    """Let a user's file import its neighbours, and forget them afterwards.
-
-    Yields a function that lists the modules, new or named, that lie where other processes will not look.
-    """
-    earlier_modules, earlier_path = set(sys.modules), list(sys.path)
-
-    def own_modules(named: Iterable[str]) -> dict[str, ModuleType]:
-        roots = {folder, *(Path(entry).resolve() for entry in sys.path if entry not in earlier_path)}
-
-        def is_own(top_level: str) -> bool:
-            attributes = getattr(sys.modules.get(top_level), "__dict__", {})
-            places = attributes.get("__path__") or [attributes.get("__file__")]
-            return any(place and Path(place).resolve().parent in roots for place in places)
-
-        candidates = (set(sys.modules) - earlier_modules) | (set(named) - {"__main__"})
-        return {name: sys.modules[name] for name in sorted(candidates) if is_own(name.partition(".")[0])}
-
-    sys.path.insert(0, str(folder))
-    try:
-        yield own_modules
-    finally:
-        for name in own_modules(()):
-            del sys.modules[name]
-        sys.path[:] = earlier_path
-
-
-@torch.no_grad()
-def _count_outputs(model: SplitModel, dataset: Dataset, *, trained: bool) -> int:
-    model.whole.eval()
-    try:
-        activations = model.client(torch.rand(2, *dataset.shape))
-        logits = model.server(activations.clone()) if isinstance(activations, Tensor) else None
-    except Exception as error:
-        raise InputError(
-            f"model.name: the model cannot take images shaped {dataset.shape}: {error}. {RESHAPE}"
-        ) from None
-    if not isinstance(logits, Tensor) or logits.dim() != 2:
-        raise InputError("model.name: one tensor must cross the cut, and the model must return rows x classes logits")
-    if (logits >= 0).all() and torch.allclose(logits.sum(1), torch.ones(2)):
-        raise InputError("model.name: the model returns probabilities. Remove its softmax, as the server applies one")
-    if (outputs := logits.shape[1]) == 1:
-        raise InputError("model.name: the model has one output. Give it a logit for each class, even if there are two")
-    if outputs < dataset.classes or (trained and dataset.renumbered and outputs != dataset.classes):
-        advice = (
-            ': name each class by its output\'s number, and set data.class_order = "numbers"'
-            if dataset.renumbered
-            else ""
-        )
-        raise InputError(f"the model has {outputs} outputs, but data.source has {dataset.classes} classes{advice}")
-    return outputs
-
-
-@torch.no_grad()
-def _check_faithful(halves: SplitModel, model: nn.Module, dataset: Dataset) -> None:
-    """Tracing follows one path, and leaves out hooks on the modules that it looks into."""
-    images, outputs = torch.randn(2, *dataset.shape), []
-    for version in (model, halves.whole):
-        seed_layers("check")
-        outputs.append(version.eval()(images.clone()))
-    if not torch.allclose(outputs[0], outputs[1], rtol=1e-3, atol=1e-5, equal_nan=True):
-        raise InputError(
-            "model.name: once cut, the model gives other outputs. Move any hook, or Python state that forward changes, "
-            "into a small module of its own, which is never looked into"
-        )

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import torch
-from grpc import StatusCode
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -23,14 +22,9 @@ OVERFLOW = "these activations overflow the server's layers"
 class ForwardPass:
     def __init__(self, module: nn.Module, activations: Tensor, arithmetic: Arithmetic) -> None:
         self.activations = activations.detach().requires_grad_()
-        try:
-            with arithmetic():
-                # A copy, as the first layer may work in place.
-                self.logits = module(self.activations.to(torch.float32, copy=True)).float()
-        except ValueError:
-            if len(activations) > 1:
-                raise
-            raise Refusal(StatusCode.INVALID_ARGUMENT, "BatchNorm needs more than one row") from None
+        with arithmetic():
+            # A copy, as the first layer may work in place.
+            self.logits = module(self.activations.to(torch.float32, copy=True)).float()
 
     def differentiate(self, labels: Tensor, weights: Sequence[Tensor] = ()) -> tuple[Tensor, Tensor, list[Tensor]]:
         """The loss, and its gradients for the activations and for `weights`."""
@@ -88,7 +82,8 @@ class LearningLayers:
         self.optimiser = MomentumSGD(module, settings)
         self._module, self._device, self._gradient_limit = module.train(), engine.device, gradient_limit
         self._arithmetic: Arithmetic = engine.fast_float32 if under_attack else engine.fast
-        self._buffers = list(module.buffers())
+        # A mask may hold infinities from the start.
+        self._buffers = [buffer for buffer in module.buffers() if all_finite(buffer)]
         self._pending: list[Tensor] = []
         self.losses: list[float] = []
 

@@ -1,12 +1,16 @@
 """A model's forward pass as a list of operations, which can be cut in two and handed to another process."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 from torch.fx.node import map_aggregate
+from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 
 WEIGHTED_FUNCTIONS = {"conv1d", "conv2d", "conv3d", "einsum", "linear", "matmul", "mm"}
 
@@ -34,6 +38,7 @@ class Operation:
     target: Any  # A layer's dotted path, a function, or a method's name.
     arguments: tuple[Any, ...]
     keywords: Mapping[str, Any] = field(default_factory=dict)
+    frozen: bool = False  # The model runs it under `torch.no_grad()`.
 
     def operands(self) -> list[Any]:
         found: list[Any] = []
@@ -110,13 +115,21 @@ class Stretch:
         for position, operation in self._operations.items():
             arguments, keywords = map_aggregate((operation.arguments, dict(operation.keywords)), look_up)
             if operation.kind == "method":
-                results[position] = getattr(arguments[0], operation.target)(*arguments[1:], **keywords)
+                function, arguments = getattr(arguments[0], operation.target), arguments[1:]
             else:
                 function = owner.get_submodule(operation.target) if operation.kind == "layer" else operation.target
+            with torch.no_grad() if operation.frozen else nullcontext():
                 results[position] = function(*arguments, **keywords)
             for finished in self._finished.get(position, ()):
                 del results[finished]
         return results[self._output]
+
+
+def logits_of(output: Any) -> Any:
+    """A model may return its logits in a dict or an object, beside other things."""
+    if isinstance(output, Tensor | Proxy):
+        return output
+    return output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
 
 
 def weight_layers(module: nn.Module) -> int:
@@ -127,6 +140,10 @@ def weight_layers(module: nn.Module) -> int:
 def _has_own_matrix(layer: nn.Module) -> bool:
     if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd):
         return True
+    if isinstance(layer, ParametrizationList):  # Its tensors count as those of the layer that it belongs to.
+        return False
+    weights = list(layer.parameters(recurse=False))
+    weights += layer.get_submodule("parametrizations").parameters() if is_parametrized(layer) else ()
     # A scale for each channel may be shaped 1 x C x 1 x 1, and LayerNorm's may be shaped like an image.
-    matrices = [weight for weight in layer.parameters(recurse=False) if weight.squeeze().dim() > 1]
+    matrices = [weight for weight in weights if weight.squeeze().dim() > 1]
     return bool(matrices) and not isinstance(layer, nn.LayerNorm | nn.RMSNorm)

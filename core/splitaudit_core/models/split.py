@@ -2,15 +2,19 @@
 
 import copy
 from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from splitaudit_core.errors import InputError
-from splitaudit_core.models.program import Stretch
+from splitaudit_core.models.copies import computed_attributes
+from splitaudit_core.models.gradients import STOPS_GRADIENT, IgnoredStops
+from splitaudit_core.models.program import Stretch, logits_of
 from splitaudit_core.models.tracing import programs
+from splitaudit_core.models.weights import STARTS
 
 # Defences may add layers under these names, at the end of the client half and at the start of the server half.
 BEFORE_CUT, AFTER_CUT = "before_cut", "after_cut"
@@ -18,6 +22,10 @@ BEFORE_CUT, AFTER_CUT = "before_cut", "after_cut"
 
 class Half(nn.Module):
     """One side of the cut. It shares the model's layers, under their own names."""
+
+    ends_in_logits = False
+    stops_gradient = False  # The model's forward pass freezes this half, or its first layers.
+    unfrozen = False  # An attacker may train those layers all the same.
 
     def __init__(self, model: nn.Module, stretches: Mapping[bool, Stretch], taken: Collection[str] = ()) -> None:
         """`taken` names the layers that the other side has."""
@@ -29,8 +37,20 @@ class Half(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         inputs = self._modules.get(AFTER_CUT, _unchanged)(inputs)  # type: ignore[misc]
-        outputs = self._stretches[self.training].run(self, inputs)
+        # `squeeze()` would drop the rows of a batch of one, and BatchNorm refuses to take statistics of it.
+        outputs = self._run(torch.cat([inputs, inputs]))[:1] if len(inputs) == 1 else self._run(inputs)
         return self._modules.get(BEFORE_CUT, _unchanged)(outputs)  # type: ignore[misc]
+
+    def _run(self, inputs: Tensor) -> Tensor:
+        wanted = self.stops_gradient and torch.is_grad_enabled() and (inputs.requires_grad or self.unfrozen)
+        with IgnoredStops() if wanted else nullcontext():
+            outputs = self._stretches[self.training].run(self, inputs)
+        return logits_of(outputs) if self.ends_in_logits else outputs
+
+    def __getstate__(self) -> dict[str, Any]:
+        for layer, name, value in computed_attributes(self):
+            setattr(layer, name, value.detach())
+        return super().__getstate__()
 
     def _adopt(self, model: nn.Module, path: str, *, shared: bool) -> None:
         *parents, name = path.split(".")
@@ -43,7 +63,8 @@ class Half(nn.Module):
             holder.register_buffer(name, member, persistent=saved)
         else:
             # One dropout layer may serve both sides, which are not always in the same mode.
-            setattr(holder, name, copy.copy(member) if shared and isinstance(member, nn.Module) else member)
+            twice = shared and isinstance(member, nn.Module) and not member.state_dict()
+            setattr(holder, name, copy.copy(member) if twice else member)
 
 
 class Whole(nn.Module):
@@ -54,6 +75,7 @@ class Whole(nn.Module):
         for registry in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
             vars(self)[registry].update(vars(model)[registry])
         self._halves = client, server
+        vars(self)[STARTS] = vars(model).get(STARTS, {})
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self._halves[1](self._halves[0](inputs))
@@ -113,6 +135,7 @@ def split(model: nn.Module, server_layers: int) -> SplitModel:
         last[training] = Stretch(program, range(start, end), crossing, end - 1)
     client = Half(model, first)
     server = Half(model, last, taken=client.members)
+    client.stops_gradient, server.ends_in_logits = STOPS_GRADIENT in vars(model), True
     on_client = {id(tensor) for tensor in client.state_dict(keep_vars=True).values()}
     for name, tensor in server.state_dict(keep_vars=True).items():
         if id(tensor) in on_client:

@@ -3,7 +3,8 @@
 import inspect
 import operator
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import fx, nn
 
 from splitaudit_core.errors import InputError
-from splitaudit_core.models.program import Attribute, Operation, Program, Result, Rows, weight_layers
+from splitaudit_core.models.program import Attribute, Operation, Program, Result, Rows, logits_of, weight_layers
 
 MAX_BLOCK_LAYERS = 8  # A module with more weight layers than this is a container of blocks, and is looked into.
 # Tracing patches nn.Module for every thread, so only `prepare` does it, and the programs travel with the model.
@@ -27,7 +28,9 @@ def programs(model: nn.Module) -> dict[bool, Program]:
     if PROGRAMS not in vars(model):
         evaluating = _trace(model, training=False)
         if evaluating is None:
-            raise InputError("model.name: forward must take the images alone, and return one tensor of logits")
+            raise InputError(
+                "model.name: forward must take the images alone, and return logits (alone, or as `logits`)"
+            )
         training = _trace(model, training=True)
         # A model with auxiliary heads has other layers in training mode, and the protocol has no loss for them.
         alike = training is not None and len(training.cuts(model)) == len(evaluating.cuts(model))
@@ -58,11 +61,25 @@ class _Tracer(fx.Tracer):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._model = model
+        self._model, self._layers = model, set(model.modules())
         self.opaque: dict[nn.Module, str] = {}  # Those that could not be traced, and why.
 
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
         return module in self.opaque or not (_is_plain_sequence(module) or _worth_opening(module, self._model))
+
+    def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
+        node = super().create_node(*args, **kwargs)
+        node.meta["frozen"] = not torch.is_grad_enabled()
+        return node
+
+    def create_args_for_root(self, *args: Any, **kwargs: Any) -> Any:
+        forward, arguments = super().create_args_for_root(*args, **kwargs)
+        return lambda *given: logits_of(forward(*given)), arguments
+
+    def call_module(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if module not in self._layers and not module.state_dict():  # Made within forward, as in `nn.ReLU()(x)`.
+            return forward(*args, **kwargs)
+        return super().call_module(module, forward, args, kwargs)
 
     def blame(self, error: Exception) -> nn.Module:
         """Note the innermost module that was being traced, and return it."""
@@ -78,6 +95,26 @@ class _Tracer(fx.Tracer):
         return module
 
 
+def _length(value: Any) -> Any:
+    return value.tracer.create_proxy("call_function", len, (value,), {}) if isinstance(value, fx.Proxy) else len(value)
+
+
+@contextmanager
+def _traceable_len(model: nn.Module) -> Iterator[None]:
+    """Python's own `len` insists on an integer, so the model's code gets another for a while."""
+    scopes = [getattr(inspect.unwrap(type(layer).forward), "__globals__", {}) for layer in model.modules()]
+    patched = []
+    for scope in scopes:
+        if "len" not in scope:
+            scope["len"] = _length
+            patched.append(scope)
+    try:
+        yield
+    finally:
+        for scope in patched:
+            del scope["len"]
+
+
 def _trace(model: nn.Module, *, training: bool) -> Program | None:
     modes = {module: module.training for module in model.modules()}
     opaque: dict[nn.Module, str] = {}
@@ -86,7 +123,8 @@ def _trace(model: nn.Module, *, training: bool) -> Program | None:
             tracer = _Tracer(model.train(training))
             tracer.opaque = opaque
             try:
-                return _program(tracer.trace(model, _default_arguments(model)))
+                with torch.enable_grad(), _traceable_len(model):
+                    return _program(tracer.trace(model, _default_arguments(model)))
             except Exception as error:
                 known = set(opaque)
                 # A part that cannot be traced stays whole, unless it is the whole model.
@@ -124,7 +162,7 @@ def _program(graph: fx.Graph) -> Program | None:
         else:
             arguments, keywords = fx.node.map_arg((node.args, node.kwargs), references.__getitem__)
             references[node] = Result(len(operations))
-            operations.append(Operation(KINDS[node.op], node.target, arguments, dict(keywords)))
+            operations.append(Operation(KINDS[node.op], node.target, arguments, dict(keywords), node.meta["frozen"]))
     return Program(tuple(operations)) if references[output] == Result(len(operations) - 1) else None
 
 
@@ -141,7 +179,9 @@ def _needed(graph: fx.Graph, output: fx.Node) -> set[fx.Node]:
 
 
 def _counts_rows(node: fx.Node, images: fx.Node) -> bool:
-    """`images.size(0)`, `images.shape[0]` or `images.size()[0]`."""
+    """`len(images)`, `images.size(0)`, `images.shape[0]` or `images.size()[0]`."""
+    if node.target is len:
+        return node.args[0] is images
     if node.target is operator.getitem and node.args[1] == 0 and isinstance(shape := node.args[0], fx.Node):
         return (shape.target, shape.args) in ((getattr, (images, "shape")), ("size", (images,)))
     return node.op == "call_method" and (node.target, node.args) == ("size", (images, 0))

@@ -1,55 +1,54 @@
 """Loading weights into a model, and wiping them from one."""
 
-import pickle
-from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import Any
+import re
+from collections import Counter
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 from splitaudit_core.engine import all_finite
 from splitaudit_core.errors import InputError
-from splitaudit_core.files import Weights, read_tensors
+from splitaudit_core.files import Weights
+from splitaudit_core.models.weight_files import SAVE_THE_STATE, some
+from splitaudit_core.models.weight_files import read_weights as read_weights
 
-TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".th", ".pkl")
-
-
-def read_weights(path: Path) -> Weights:
-    """From safetensors, or from a state dict that torch saved, alone or within a checkpoint. No object is unpickled."""
-    if path.suffix.lower() not in TORCH_SUFFIXES:
-        weights: Any = read_tensors(path)
-    else:
-        try:
-            weights = torch.load(path, "cpu", weights_only=True)
-        except pickle.UnpicklingError:
-            raise InputError(
-                f"{path} is not a plain state dict, and loading Python objects could run code. "
-                "Save it with torch.save(model.state_dict(), path)"
-            ) from None
-        except (OSError, RuntimeError, EOFError, LookupError, ValueError) as error:
-            raise InputError(f"cannot read {path}: {error or 'it is empty'}") from None
-    if not _is_state(weights):
-        found = [key for key, value in weights.items() if _is_state(value)] if isinstance(weights, dict) else []
-        if len(found) != 1:
-            held = f"several state dicts ({_some(map(str, found))})" if found else "no state dict"
-            raise InputError(f"{path} holds {held}: save the model's own, with torch.save(model.state_dict(), path)")
-        weights = weights[found[0]]
-    return dict(weights)
-
-
-def _is_state(value: object) -> bool:
-    return isinstance(value, dict) and bool(value) and all(isinstance(each, Tensor) for each in value.values())
+STARTS = "_splitaudit_starts"  # On a model: the first values that its code gives to some tensors, by name.
+STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+WRAPPER_NAMES = {"module", "_orig_mod"}
+NOT_THE_MODEL = re.compile(r"[^.]*(loss|criterion|metric)[^.]*\.")
 
 
 def without_wrappers(weights: Weights, model: nn.Module) -> Weights:
-    """DataParallel, torch.compile and training frameworks put a prefix of their own before every name."""
-    expected, stripped = model.state_dict().keys(), weights
-    while not expected & stripped.keys():
-        if len({name.partition(".")[0] for name in stripped}) > 1 or not all("." in name for name in stripped):
-            return weights
-        stripped = {name.partition(".")[2]: value for name, value in stripped.items()}
-    return stripped
+    """Under the model's own names. Wrappers and frameworks add to those, and save their losses' weights too."""
+    expected = model.state_dict(keep_vars=True)
+    own_names = {_plain(name): name for name in expected}
+    plain = {_plain(name): value for name, value in weights.items()}
+    matches = Counter({"": 0})
+    for name in plain:
+        starts = (0, *(dot.end() for dot in re.finditer(r"\.", name)))
+        matches.update(name[:start] for start in starts if name[start:] in own_names)
+    prefix, *rivals = (each for each, count in matches.items() if count == max(matches.values()))
+    shared = [name for name in own_names if all(each + name in plain for each in (prefix, *rivals))]
+    if prefix and any(not plain[prefix + name].equal(plain[each + name]) for each in rivals for name in shared):
+        raise InputError(
+            f"the weights hold several models ({some(each[:-1] for each in (prefix, *rivals))}): "
+            f"save the one to attack, with {SAVE_THE_STATE}"
+        )
+    inside = {name.removeprefix(prefix): value for name, value in plain.items() if name.startswith(prefix)}
+    kept = {name: value for name, value in inside.items() if name in own_names or not NOT_THE_MODEL.match(name)}
+    return _with_ties({own_names.get(name, name): value for name, value in kept.items()}, expected)
+
+
+def _plain(name: str) -> str:
+    *layers, last = name.split(".")
+    return ".".join([*(layer for layer in layers if layer not in WRAPPER_NAMES), last])
+
+
+def _with_ties(weights: Weights, expected: Mapping[str, Tensor]) -> Weights:
+    """safetensors keeps a tied tensor under only one of its names."""
+    by_tensor = {id(expected[name]): value for name, value in weights.items() if name in expected}
+    return {name: by_tensor[id(tensor)] for name, tensor in expected.items() if id(tensor) in by_tensor} | weights
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: object) -> None:
@@ -58,6 +57,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: object
     # BatchNorm's step counters change no output, and many exporters leave them out.
     counters = {name: value for name, value in expected.items() if name.endswith("num_batches_tracked")}
     weights = {**counters, **weights}
+    masks = {name for name, value in own_buffers(model).items() if is_additive_mask(value)}
     problems = {
         "it lacks": [name for name in expected if name not in weights],
         "the model has no": [name for name in weights if name not in expected],
@@ -66,9 +66,9 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: object
             for name, value in expected.items()
             if name in weights and name not in counters and weights[name].shape != value.shape
         ],
-        "NaN or infinity in": [name for name, value in weights.items() if not all_finite(value)],
+        "NaN or infinity in": [name for name, value in weights.items() if not all_finite(value) and name not in masks],
     }
-    if found := [f"{problem} {_some(names)}" for problem, names in problems.items() if names]:
+    if found := [f"{problem} {some(names)}" for problem, names in problems.items() if names]:
         raise InputError(f"{source} does not fit the model: {'; '.join(found)}")
     model.load_state_dict(weights)
 
@@ -81,22 +81,30 @@ def reset_weights(model: nn.Module) -> None:
             nn.init.xavier_uniform_(parameter)
         else:
             parameter.fill_(0 if "bias" in name.rpartition(".")[2] else 1)
-    # Where a layer knows how to start, that replaces the neutral values above.
+    state = model.state_dict()
+    for name, start in vars(model).get(STARTS, {}).items():
+        state[name].copy_(start)
+    # Where a layer knows how to start, that replaces the values above.
     for layer in model.modules():
         if callable(reset := getattr(layer, "reset_parameters", None)):
             reset()
 
 
 def own_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """Saved buffers that no layer knows how to reset: learned values or constants, with no way to tell which."""
+    """Saved buffers other than the statistics of torch's normalisation layers."""
     return {
         name: tensor
         for name, tensor in model.state_dict(keep_vars=True).items()
         if not isinstance(tensor, nn.Parameter)
-        and not hasattr(model.get_submodule(name.rpartition(".")[0]), "reset_parameters")
+        and not (isinstance(owner(model, name)[0], nn.modules.batchnorm._NormBase) and name.endswith(STATISTICS))
     }
 
 
-def _some(names: Iterable[str], shown: int = 3) -> str:
-    names = list(names)
-    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
+def owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """The layer that holds a tensor, and its name there."""
+    path, _, key = name.rpartition(".")
+    return model.get_submodule(path), key
+
+
+def is_additive_mask(buffer: Tensor) -> bool:
+    return bool(buffer.isneginf().any())
