@@ -1,5 +1,6 @@
 """Models as a user would bring them."""
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -83,3 +84,23 @@ def awkward():
 
 def for_large_images():
     return nn.Sequential(nn.AvgPool2d(28), nn.Flatten(), nn.Linear(192, 8), nn.ReLU(), nn.Linear(8, 2))
+
+
+def plain(*head):
+    body = nn.Conv2d(1, 8, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(512, 32), nn.ReLU()
+    return nn.Sequential(*body, *(head or [nn.Linear(32, 10)]))
+
+
+def digits(inputs, part="train"):
+    """Pixels in [0, 1], and labels."""
+    arrays = np.load(inputs / "digits.npz")
+    return torch.tensor(arrays[f"x_{part}"][:, None]) / 255, torch.tensor(arrays[f"y_{part}"])
+
+
+def trained(model, inputs, mean=0.0, std=1.0, steps=200):
+    (images, labels), adam = digits(inputs), torch.optim.Adam(model.parameters(), 3e-3)
+    for rows in torch.randint(len(labels), (steps, 64), generator=torch.Generator().manual_seed(0)):
+        adam.zero_grad()
+        nn.functional.cross_entropy(model((images[rows] - mean) / std), labels[rows]).backward()
+        adam.step()
+    return model.eval()

@@ -96,7 +96,7 @@ def _reached(value: Any, attributes: Mapping[str, Any], seen: set[object]) -> It
         yield "" if any(isinstance(each, Tensor | np.ndarray) for each in tree_leaves(value)) else _numbers(value)
     elif (function := inspect.unwrap(value)) not in seen and not is_installed(function.__module__ or ""):
         seen.add(function)
-        names = set()
+        names: set[str] = set()
         for code in _nested(function.__code__):
             constants = [sorted(map(repr, each)) if isinstance(each, frozenset) else each for each in code.co_consts]
             yield f"{code.co_code.hex()} {code.co_names} {[c for c in constants if not isinstance(c, CodeType)]}"

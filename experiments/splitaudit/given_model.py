@@ -39,13 +39,15 @@ def _resolve_weights(config: Config, inputs: Inputs) -> tuple[Config, list[Cavea
     if not (loading := _loading(config, inputs)).some:
         return config, []
     said = "trained" in model.model_fields_set
-    if loading.head and (model.weights or model.start_from or not model.trained):
+    if loading.head and (model.weights or model.start_from):
         return config, []
     as_it_is = config.model_copy(update={"model": model.model_copy(update={"loads_weights": True})})
     further = "epochs" in training.model_fields_set and training.epochs > 0 and not said
-    if loading.head and (said or training.epochs == 0 or _fit(config if further else as_it_is, inputs).learned):
+    taken_as_trained = model.trained and (said or training.epochs == 0)
+    attacked = model.trained and not further
+    if loading.head and (taken_as_trained or _fit(as_it_is if attacked else config, inputs).learned):
         if not further:
-            return as_it_is, []
+            return as_it_is if attacked else config, []
         text = (
             f"the model's function loads trained weights, and they are trained further, as training.epochs is "
             f"{training.epochs}. To attack them as they are, set model.trained = true"
@@ -107,7 +109,7 @@ def _loading(config: Config, inputs: Inputs) -> _Loading:
         if not any(origins[name] == Origin.LOADED for name, _ in network.module.named_parameters()):
             return _Loading(some=False, head=False)
         head = [origins[name] for name, value in network.last_cut().server.named_parameters() if value.requires_grad]
-        return _Loading(some=True, head=Origin.RANDOM not in head)
+        return _Loading(some=True, head={Origin.RANDOM, Origin.UNSET}.isdisjoint(head))
 
     return inputs.remembered(("loading", config.model.name, config.model.width), find)
 

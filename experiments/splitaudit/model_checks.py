@@ -11,7 +11,7 @@ from splitaudit.config import Config
 from splitaudit.own_model import SMALLER
 from splitaudit_core.data.sources import Dataset
 from splitaudit_core.engine import Engine
-from splitaudit_core.errors import InputError
+from splitaudit_core.errors import InputError, memory_errors_as
 from splitaudit_core.memory import require_memory
 from splitaudit_core.models.allocations import WeighedOperations
 from splitaudit_core.models.copies import trial
@@ -37,13 +37,11 @@ def passing_images(shape: tuple[int, ...]) -> Iterator[None]:
     """Explain a failure of the model's forward pass."""
     what = f"the model's pass over images shaped {shape}"
     try:
-        with WeighedOperations(what, FEWER_PIXELS):
+        with memory_errors_as(InputError, what), WeighedOperations(what, FEWER_PIXELS):
             yield
     except InputError:
         raise
     except Exception as error:
-        if isinstance(error, MemoryError) or "allocate" in str(error):
-            raise InputError(f"{what} ran out of memory: {FEWER_PIXELS}") from None
         raise InputError(f"model.name: the model cannot take images shaped {shape}: {error}. {RESHAPE}") from None
 
 

@@ -83,6 +83,8 @@ def _refuse_converted(model: nn.Module) -> None:
             problem = "is quantised, so it has no gradients to send: give the model as it was before quantisation"
         elif hasattr(type(layer).forward, COMPILED_FROM) and _wrapped(layer) is None:
             problem = "has @torch.compile on its forward: remove that, or compile the whole model instead"
+        elif type(layer).get_extra_state is not nn.Module.get_extra_state:
+            problem = "has get_extra_state, and only tensors can be saved: keep that state in buffers"
         else:
             continue
         raise InputError(f"model.name: {f'the layer {name}' if name else 'the model'} {problem}")

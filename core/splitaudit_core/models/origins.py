@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from splitaudit_core.models.allocations import WeighedOperations
 
 MAX_TYPED = 16  # A list or an array with more numbers than this was probably read from a file.
-OVERWRITING = {"copy_", "fill_", "zero_", "normal_", "uniform_"}
+OVERWRITING = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "exponential_", "random_"}
 
 
 class Origin(IntEnum):
@@ -20,7 +20,8 @@ class Origin(IntEnum):
 
     CONSTANT = 0
     RANDOM = 1
-    LOADED = 2  # Or learned.
+    UNSET = 2  # Memory from `torch.empty`, at least in part.
+    LOADED = 3  # Or learned.
 
 
 # An origin, and the length of the longest Python list or NumPy array that went into the values.
@@ -52,10 +53,13 @@ class OriginTracker(WeighedOperations):
             in_place = name.endswith("_")
             replaced = name in OVERWRITING and args[0].nbytes == args[0].untyped_storage().nbytes()
             shape_only = name.endswith("_like") or name.startswith("new_")
-            operands = tree_leaves((args[1:] if replaced or shape_only else args, kwargs))
+            read = [value for key, value in (kwargs or {}).items() if key != "out"]
+            operands = tree_leaves((args[1:] if replaced or shape_only else args, read))
             histories = [self._history(each) for each in operands if isinstance(each, Tensor)]
             if torch.Tag.nondeterministic_seeded in function.tags:
                 histories.append((Origin.RANDOM, 0))
+            if "empty" in name:
+                histories.append((Origin.UNSET, 0))
             if torch._C._current_graph_task_id() != -1:  # A backward pass: the code trains the model.
                 histories.append((Origin.LOADED, 0))
             origins, lengths = zip((Origin.CONSTANT, 0), *histories, strict=True)
@@ -69,4 +73,5 @@ class OriginTracker(WeighedOperations):
 
     def _history(self, tensor: Tensor) -> _History:
         known = self._histories.get(tensor.untyped_storage()) if tensor.layout == torch.strided else None
-        return known or (Origin.LOADED, 0)
+        # Memory that was lent to NumPy cannot be resized, and may have been written to unseen.
+        return known if known and (known[1] or tensor.untyped_storage().resizable()) else (Origin.LOADED, 0)

@@ -46,7 +46,7 @@ def read_weights(path: Path) -> Weights:
         held = f"several state dicts ({some(found)})" if found else "no state dict"
         raise InputError(f"{path} holds {held}: save the model's own, with {SAVE_THE_STATE}")
     (weights,) = found.values()
-    if any(value.is_quantized or "_packed_params" in name for name, value in weights.items()):
+    if any(value.is_quantized for value in weights.values()):
         raise InputError(
             f"{path} holds quantised weights, which have no gradients: give those from before quantisation"
         )
@@ -75,6 +75,9 @@ def _states(content: object, place: str = "", depth: int = 3) -> dict[str, Weigh
     if not isinstance(content, dict) or not depth:
         return {}
     tensors = {name: value for name, value in content.items() if isinstance(name, str) and isinstance(value, Tensor)}
+    for name, value in content.items():
+        if isinstance(value, tuple) and str(name).endswith("_packed_params"):  # A quantised layer's weight and bias.
+            tensors[name] = value[0]
     if tensors and len(tensors) == len(content):
         return {place: tensors}
     found: dict[str, Weights] = {}
