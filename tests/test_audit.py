@@ -1,75 +1,133 @@
+"""Whole audits, and the suite that they run."""
+
 import csv
+import json
 import shutil
 
 import pytest
 
 import splitaudit
+from splitaudit.audits import controls
 from splitaudit.audits.suite import Suite
-from splitaudit.audits.verdict import judge
 from splitaudit.config_file import ConfigTables
 from splitaudit.inputs import Inputs
-from splitaudit.reports.of_audit import audit_page
-from splitaudit.sweeps.outcomes import Outcome
-from splitaudit.sweeps.summary import summarise
+from splitaudit.preparation import Preparation
+from splitaudit.runs import RunFolder, RunPlan
 from support import command, write_config
 
 NOISE, L1 = {"name": "gradient-noise"}, {"name": "l1"}
+ANY_IMAGES = "audit.min_inversion_mse=0", "audit.max_inversion_ssim=1"
+SCRAMBLE = """
+import torch
+
+from splitaudit import Defence
 
 
-def suite_for(settings, *, quick=False, own_cut=False):
+class Scramble(Defence):
+    def answer(self, gradient):
+        return gradient.std() * torch.randn_like(gradient)
+"""
+
+
+def suite_for(settings, *, quick=False):
     tables = ConfigTables.read(settings, ())
-    if not own_cut:
-        del tables.values["model"]["server_layers"]
-    return Suite(tables, Inputs(), quick=quick), tables
+    del tables.values["model"]["server_layers"]
+    return Suite(tables, Inputs(), quick=quick)
 
 
-def judged(settings, change=lambda point, attack: {}, **options):
-    """An audit in which every attack does badly, but for `change`."""
-    suite, tables = suite_for(settings, **options)
-    harmless = {"status": "done", "fidelity": 0.3, "queries": 1, "inversion_mse": 0.05, "victim_accuracy": 0.9}
-    outcomes = [
-        Outcome(point=cell.point, seed=0, attack=attack.id, **harmless | change(cell.point, attack.id))
-        for cell in suite.cells()
-        for attack in cell.config.attack
-    ]
-    return judge(suite, suite.cells(), summarise(outcomes, tables))
+def audited(file, out, *overrides, flags=("--check",)):
+    """The command's exit status, its output, and the config's own setting as results.json has it."""
+    done = command("audit", file, "--out", out, *flags, *(word for each in overrides for word in ("--set", each)))
+    assert done.returncode != 2, done.stderr
+    results = json.loads((out / "results.json").read_text())
+    own = None if results["own"] is None else results["settings"][results["own"]]
+    return done.returncode, " ".join(done.stdout.split()), own
 
 
 @pytest.mark.long
 def test_a_quick_audit_finds_an_unsafe_cut_and_reports_it(frozen, tmp_path):
-    file, out = write_config(tmp_path / "audit.toml", frozen(audit={"cuts": [3]})), tmp_path / "audit"
+    settings = frozen(audit={"cuts": [3], "samples": 20}, model={"public_weights": "none"})
+    file, out = write_config(tmp_path / "audit.toml", settings), tmp_path / "audit"
     done = command("audit", file, "--out", out, "--quick", "--max-fidelity", "0.8")
     assert done.returncode == 3, done.stderr
     assert "takes about" in done.stderr.splitlines()[0]
     assert done.stdout.startswith("Your setting, N=3 with no defence, is unsafe")
     (row,) = csv.DictReader((out / "audit.csv").read_text(encoding="utf-8-sig").splitlines())
-    assert float(row["training_images"]) >= float(row["no_data"]) > 0.8
+    assert float(row["training_images"]) >= float(row["no_data"]) > 0.8 > float(row["outsider"])
+    assert float(row["gain"]) > 0.8
     assert int(row["step_bytes"]) == 2 * 4 * 32 * 32 * 4 * 4
     report = (out / "report.html").read_text()
     assert report.count("data:image/png") >= 5
 
-    lenient = command(
-        "audit",
-        file,
-        "--out",
-        out,
-        "--quick",
-        "--max-fidelity",
-        "1",
-        "--set",
-        "audit.min_inversion_mse=0",
-        "--set",
-        "audit.max_inversion_ssim=1",
-    )
-    assert lenient.returncode == 4
-    assert "No setting was shown to meet your limits" in lenient.stdout
+    status, output, _ = audited(file, out, *ANY_IMAGES, "audit.max_gain=1", flags=("--quick", "--max-fidelity", "1"))
+    assert status == 4
+    assert "No setting was shown to meet your limits" in output
     shutil.move(out, moved := tmp_path / "moved")
     (moved / "report.html").unlink()
     assert splitaudit.report(moved).read_text().count("data:image/png") == report.count("data:image/png")
 
 
+@pytest.mark.long
+def test_whole_audits_end_in_each_verdict_and_each_exit_status(config, tmp_path, monkeypatch):
+    """The server answers with pure noise, which stops every query and teaches the clients nothing."""
+    model, training = {"name": "deep_without_batch_norm", "server_layers": 2}, {"clients": 1, "epochs": 8}
+    plain = config(model=model, training=training, data={"augment": []})
+    splitaudit.run(plain, tmp_path / "victim", progress=False)
+    (tmp_path / "scramble.py").write_text(SCRAMBLE)
+    plain["model"] |= {"weights": str(tmp_path / "victim" / "victim.safetensors")}
+    audit = {"cuts": [2], "queries": 2000, "samples": 20, "attacker": "no-data"}
+    settings = plain | {"audit": audit, "defence": [{"name": "scramble.py:Scramble"}]}
+    file, out = write_config(tmp_path / "audit.toml", settings), tmp_path / "audit"
+    named, any_cost = "model.public_weights=none", "audit.max_accuracy_lost=1"
+    lenient = named, any_cost, "audit.min_inversion_mse=0.001", "audit.max_inversion_ssim=1"
+
+    status, output, own = audited(file, out, *lenient)
+    assert (status, own["verdict"], own["reasons"]) == (0, "meets the limits", []), output
+    assert "Use N=2 with Scramble" in output
+    assert "N=2 with no defence is unsafe: a copy has a gain of" in output
+    assert own["gain"] < 0.25
+    assert {each["name"]: each["share"] >= each["needed"] for each in own["controls"]} == dict.fromkeys(
+        ("probe", "adaptive", "decoder"), True
+    )
+
+    status, _, own = audited(file, out, *lenient, "audit.max_accuracy_lost=0.02")
+    assert (status, own["verdict"], own["accuracy_lost"] > 0.02) == (3, "too costly", True)
+
+    status, _, own = audited(file, out, *lenient, "audit.attacker=training-images", "audit.max_gain=0.1")
+    assert (status, own["verdict"]) == (3, "unsafe"), "no server can lower the floor"
+    assert own["floor"] > own["outsider"] > 0.3
+
+    status, _, own = audited(file, out, *lenient[1:])
+    (reason,) = own["reasons"]
+    assert (status, own["verdict"], "model.public_weights" in reason) == (4, "undecided", True)
+
+    broken = settings | {"attack": [{"name": "train", "fit": {"learning_rate": 1e30, "steps": 60}}]}
+    status, _, own = audited(write_config(tmp_path / "broken.toml", broken), out, *lenient, flags=())
+    assert (status, own["verdict"]) == (1, "undecided")
+
+    del settings["model"]["server_layers"]
+    status, output, _ = audited(
+        write_config(tmp_path / "any.toml", settings),
+        out,
+        named,
+        "audit.min_inversion_mse=1",
+        flags=("--max-fidelity", "1"),
+    )
+    assert status == 3, "every setting gives its images away, though none is past the limit on fidelity"
+    assert "The best setting, N=2 with Scramble, is unsafe: images are rebuilt" in output
+    assert audited(file, out, named, "audit.min_inversion_mse=1", flags=())[0] == 0, "nothing asked for a check"
+
+    results = splitaudit.audit(file, out, overrides=[*lenient, "assessment.cost=false", "audit.max_accuracy_lost=0.5"])
+    assert results.deciding.reasons == ["the defences' cost in accuracy was not measured"]
+    monkeypatch.setitem(controls.ATTACKS, "probe", 1.01)
+    results = splitaudit.audit(file, out, overrides=lenient)
+    assert (results.verdict, results.fidelity_check) == ("undecided", "undecided")
+    assert results.deciding.reasons[0].startswith("probe failed its control")
+    assert {"case": "control", "model.server_layers": 1} in [outcome.point for outcome in results.outcomes]
+
+
 def test_the_suite_covers_every_cut_each_defence_and_a_frozen_server(config):
-    suite, _ = suite_for(config(defence=[NOISE, L1], training={"mode": "scratch"}, attack=[{"name": "gan"}]))
+    suite = suite_for(config(defence=[NOISE, L1], training={"mode": "scratch"}, attack=[{"name": "gan"}]))
     cells = suite.cells()
     assert {cell.point["case"] for cell in cells} == {"none", "gradient-noise", "l1", "gradient-noise + l1"}
     assert {cell.config.model.server_layers for cell in cells} == {1, 2, 3, 4}
@@ -78,58 +136,35 @@ def test_the_suite_covers_every_cut_each_defence_and_a_frozen_server(config):
         names = {attack.name for attack in cell.config.attack}
         assert {"probe", "train", "gan"} <= names
         assert ("adaptive" in names) == ("noise" in cell.point["case"])
-    assert len(suite_for(config(), quick=True)[0].cuts) == 3
+        assert cell.config.inverts_training == (cell.config.training.mode == "scratch" or "l1" in cell.point["case"])
+    assert len(suite_for(config(), quick=True).cuts) == 3
 
 
-def test_only_a_setting_that_withstood_every_attack_is_recommended(config, tmp_path):
-    def change(point, attack):
-        return {
-            (1, "audit-craft"): {"fidelity": 0.95},
-            (2, "audit-gm"): {"status": "failed", "fidelity": None, "error": "it was killed"},
-            (3, "audit-probe"): {"inversion_mse": 0.001},
-        }.get((point["model.server_layers"], attack), {})
-
-    results = judged(config(), change)
-    assert [each.verdict for each in results.settings] == ["unsafe", "undecided", "unsafe", "meets the limits"]
-    assert results.settings[0].fidelity["training-images"] == 0.95, "who holds more can do as much"
-    assert audit_page(results, tmp_path).verdict[0].startswith("Use N=4 with no defence")
-    assert results.fidelity_check == "met"
-    assert judged(config(model={"server_layers": 1}), change, own_cut=True).fidelity_check == "exceeded"
-    assert judged(config(model={"server_layers": 2}), change, own_cut=True).fidelity_check == "undecided"
+def test_the_suite_has_an_attacker_with_other_images_and_training_images(config, inputs):
+    suite = suite_for(config(audit={"auxiliary": str(inputs / "digits.npz")}, defence=[NOISE]))
+    both = {attack.name for attack in suite.cells()[-1].config.attack if attack.data and attack.samples}
+    assert both == {"probe", "adaptive"}
 
 
-@pytest.mark.parametrize(
-    ("audit", "change", "quick", "verdict"),
-    [
-        ({}, {}, True, "undecided"),
-        ({}, {"doubts": ["the victim has learned next to nothing"]}, False, "undecided"),
-        ({}, {"inversion_ssim": 0.9}, False, "unsafe"),
-        ({}, {"fidelity": 0.6, "test_images": 5}, False, "undecided"),
-        ({}, {"accuracy_lost": 0.1}, False, "too costly"),
-        ({"max_client_compute": 0.001}, {}, False, "too costly"),
-        ({"max_step_mb": 0.001}, {}, False, "too costly"),
-    ],
-)
-def test_low_fidelity_alone_recommends_nothing(config, audit, change, quick, verdict):
-    results = judged(config(audit=audit), lambda point, attack: change, quick=quick)
-    assert {each.verdict for each in results.settings} == {verdict}
-    assert not results.recommended
+def test_roles_owe_nothing_to_ids(config):
+    suite = suite_for(config(attack=[{"name": "gan", "id": "audit-probe-7"}], defence=[NOISE]))
+    roles = {attack.id: suite.role(attack.id) for attack in suite.cells()[-1].config.attack}
+    assert [roles[name] for name in ("audit-probe-7", "audit-probe-1000", "adaptive")] == ["own", "curve", "attack"]
 
 
-def test_accuracy_that_further_training_destroys_counts_against_a_defence(config):
-    def change(point, attack):
-        return {"victim_accuracy": 0.7, "accuracy_lost": 0.0} if point["case"] == "l1" else {}
+def test_on_a_learning_server_only_the_users_own_attack_can_run_out_of_turns(config, tmp_path):
+    suite = suite_for(config(training={"mode": "scratch", "epochs": 10}, attack=[{"name": "gan"}]))
+    Preparation(suite.cells()[1].config).write(RunFolder(tmp_path))
+    blocked = {each.id: each.caveats[0] for each in RunPlan.read(tmp_path).attacks if each.caveats}
+    assert list(blocked) == ["gan"]
+    assert blocked["gan"].blocks and "has turns for only" in blocked["gan"].text
 
-    verdicts = {each.defences: each.verdict for each in judged(config(defence=[L1]), change).settings}
-    assert verdicts == {"none": "meets the limits", "l1": "too costly"}
 
-
-def test_the_limit_applies_to_the_attacker_that_the_user_fears(config):
-    def change(point, attack):
-        return {"fidelity": 0.9} if attack == "audit-floor" else {}
-
-    assert not judged(config(), change).recommended
-    assert len(judged(config(audit={"attacker": "no-data"}), change).recommended) == 4
+def test_weights_with_a_built_in_defence_get_a_control_that_is_trained_without_it(frozen):
+    suite = Suite(ConfigTables.read(frozen(defence=[L1], model={"already_defended": True}), ()), Inputs(), quick=False)
+    control = suite.control_cell(2, {"train"}, exact=True).config
+    assert (control.defence, control.pretrained, control.model.server_layers) == ((), False, 2)
+    assert [attack.name for attack in control.attack] == ["train"]
 
 
 def test_cuts_lists_each_cuts_traffic_and_work(config, tmp_path):

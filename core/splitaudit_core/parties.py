@@ -48,13 +48,19 @@ class Manifest(Settings):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        path = folder / cls.file_name
         try:
-            return cls.model_validate(read_versioned(path), context=folder)
-        except OSError as error:
-            raise InputError(f"{folder} is not {cls.folder_kind}: {cls.file_name}: {error.strerror}") from None
+            return cls.model_validate(cls.read_fields(folder), context=folder)
         except ValidationError:
             raise InputError(f"{folder} is not {cls.folder_kind}: {cls.file_name} describes something else") from None
+
+    @classmethod
+    def read_fields(cls, folder: Path) -> dict[str, Any]:
+        """As plain JSON, which runs no code."""
+        path = folder / cls.file_name
+        try:
+            return read_versioned(path)
+        except OSError as error:
+            raise InputError(f"{folder} is not {cls.folder_kind}: {cls.file_name}: {error.strerror}") from None
         except (ValueError, LookupError, TypeError) as error:
             raise InputError(f"{path} is damaged: {error}") from None
 

@@ -1,15 +1,17 @@
 """One function for each command. Each imports its own dependencies, so that a process loads only what it runs."""
 
+import os
 from collections.abc import Iterable, Mapping
 from itertools import count
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from splitaudit.output_folder import require_writable
 from splitaudit.processes import warm_up
 
 if TYPE_CHECKING:
-    from splitaudit.audits.verdict import AuditResults
+    from splitaudit.audits.results import AuditResults
     from splitaudit.config_file import ConfigSource
     from splitaudit.cut_points import Cut
     from splitaudit.presets.reproduction import Listing, Reproduction
@@ -51,9 +53,11 @@ def run(
     from splitaudit.experiment import conduct
     from splitaudit.preparation import prepare_run, reopen_run
     from splitaudit.runs import RunFolder
+    from splitaudit_core.engine import check_threads
 
-    folder = RunFolder(Path(out).absolute())
-    plan = (reopen_run if resume else prepare_run)(load_config(config, overrides), folder.root)
+    folder = RunFolder(folder_path(out).absolute())
+    check_threads((loaded := load_config(config, overrides)).compute.threads)
+    plan = (reopen_run if resume else prepare_run)(loaded, folder.root)
     results = conduct(folder, plan, progress=progress)
     report(out)
     return results
@@ -73,21 +77,15 @@ def audit(
 
     `ray` and `gpus` are as for `sweep`. A `quick` audit can show that a cut is unsafe, never that it is safe.
     """
-    _warm_up_unless_done(out)
-    from splitaudit.audits.duration import announce_duration
-    from splitaudit.audits.suite import Suite
-    from splitaudit.audits.verdict import judge
+    _warm_up_unless_done(folder := folder_path(out).absolute())
+    from splitaudit.audits.runner import run_audit
     from splitaudit.config_file import ConfigTables
-    from splitaudit.inputs import Inputs
-    from splitaudit.sweeps.runner import Sweep
-    from splitaudit.sweeps.summary import summarise
 
-    tables, inputs = ConfigTables.read(config, overrides), Inputs()
-    suite = Suite(tables, inputs, quick=quick)
-    work = Sweep(cells := suite.cells(), Path(out).absolute(), inputs)
-    if progress:
-        announce_duration(work.groups, suite.cutter, inputs)
-    return _published(judge(suite, cells, summarise(work.run(ray, gpus, progress=progress), tables)), out)
+    tables = ConfigTables.read(config, overrides)
+    results = run_audit(
+        tables, folder, lambda work: work.run(ray, gpus, progress=progress), quick=quick, progress=progress
+    )
+    return _published(results, folder)
 
 
 def sweep(
@@ -103,16 +101,15 @@ def sweep(
 
     With `ray`, the address of a Ray cluster, the runs take place there, each with the share `gpus` of one GPU.
     """
-    _warm_up_unless_done(out)
+    _warm_up_unless_done(folder := folder_path(out).absolute())
     from splitaudit.config_file import ConfigTables
     from splitaudit.sweeps.grid import expand
     from splitaudit.sweeps.runner import Sweep
-    from splitaudit.sweeps.summary import summarise
+    from splitaudit.sweeps.summary import summarise_cells
 
     tables = ConfigTables.read(config, overrides)
-    return _published(
-        summarise(Sweep(expand(tables), Path(out).absolute()).run(ray, gpus, progress=progress), tables), out
-    )
+    found = Sweep(expand(tables), folder).run(ray, gpus, progress=progress)
+    return _published(summarise_cells(found, tables, folder), folder)
 
 
 def reproduce(
@@ -127,14 +124,15 @@ def reproduce(
     progress: bool = True,
 ) -> "Reproduction":
     """Run one table or figure of the papers. `data` gives a file or folder in place of a data set's name."""
-    _warm_up_unless_done(out)
+    _warm_up_unless_done(folder := folder_path(out).absolute())
     from splitaudit.presets.catalogue import Preset
     from splitaudit.presets.reproduction import compare
     from splitaudit.sweeps.runner import Sweep
+    from splitaudit.sweeps.summary import summarise_cells
 
-    preset = Preset(name, scale, overrides, {key: Path(path) for key, path in (data or {}).items()})
-    work = Sweep(preset.runnable_cells(), Path(out).absolute())
-    return _published(compare(preset, work.run(ray, gpus, progress=progress)), out)
+    preset = Preset(name, scale, overrides, {key: folder_path(path) for key, path in (data or {}).items()})
+    found = Sweep(preset.runnable_cells(), folder).run(ray, gpus, progress=progress)
+    return _published(compare(preset, summarise_cells(found, preset.tables, folder)), folder)
 
 
 def list_presets(scale: str = DEFAULT_SCALE) -> list["Listing"]:
@@ -160,7 +158,8 @@ def report(folder: Folder) -> Path:
     from splitaudit.reports.files import write_page
     from splitaudit.reports.folders import page_of
 
-    return write_page(page_of(Path(folder)), Path(folder))
+    require_writable(folder_path(folder))
+    return write_page(page_of(folder_path(folder)), folder_path(folder))
 
 
 def prepare(config: "ConfigSource", out: Folder, *, overrides: Iterable[str] = ()) -> Path:
@@ -168,8 +167,8 @@ def prepare(config: "ConfigSource", out: Folder, *, overrides: Iterable[str] = (
     from splitaudit.config_file import load_config
     from splitaudit.preparation import prepare_run
 
-    prepare_run(load_config(config, overrides), Path(out))
-    return Path(out)
+    prepare_run(load_config(config, overrides), folder_path(out))
+    return folder_path(out)
 
 
 def server(
@@ -184,8 +183,8 @@ def server(
     from splitaudit.display import showing_progress
     from splitaudit_server.serve import serve
 
-    with showing_progress([Path(folder)], enabled=progress):
-        serve(Path(folder), listen, insecure=insecure, threads=threads)
+    with showing_progress([folder_path(folder)], enabled=progress):
+        serve(folder_path(folder), listen, insecure=insecure, threads=threads)
 
 
 def client(
@@ -200,8 +199,8 @@ def client(
     from splitaudit.display import showing_progress
     from splitaudit_client.honest import run_clients
 
-    with showing_progress([Path(folder)], enabled=progress):
-        run_clients([Path(each) for each in (folder, *more)], server, insecure=insecure, threads=threads)
+    with showing_progress([folder_path(folder)], enabled=progress):
+        run_clients([folder_path(each) for each in (folder, *more)], server, insecure=insecure, threads=threads)
 
 
 def attack(
@@ -216,8 +215,8 @@ def attack(
     from splitaudit.display import showing_progress
     from splitaudit_attacker.malicious import run_attacker
 
-    with showing_progress([Path(folder)], enabled=progress):
-        return run_attacker(Path(folder), server, insecure=insecure, threads=threads)
+    with showing_progress([folder_path(folder)], enabled=progress):
+        return run_attacker(folder_path(folder), server, insecure=insecure, threads=threads)
 
 
 def health(folder: Folder, *, server: str = DEFAULT_ADDRESS, insecure: bool = False) -> bool:
@@ -226,7 +225,7 @@ def health(folder: Folder, *, server: str = DEFAULT_ADDRESS, insecure: bool = Fa
     from splitaudit_core.wire.channels import check_health, dial
     from splitaudit_core.wire.credentials import trusted_certificate
 
-    with dial(server, trusted_certificate(Path(folder), insecure=insecure), NetworkSettings()) as channel:
+    with dial(server, trusted_certificate(folder_path(folder), insecure=insecure), NetworkSettings()) as channel:
         return check_health(channel, HEALTH_TIMEOUT) is None
 
 
@@ -235,25 +234,31 @@ def score(folder: Folder, *, progress: bool = True) -> "Results":
     from splitaudit.experiment import conclude
     from splitaudit.runs import RunFolder, RunPlan
 
-    run_folder = RunFolder(Path(folder).absolute())
-    results = conclude(run_folder, RunPlan.read(Path(folder)), progress=progress)
+    run_folder = RunFolder(folder_path(folder).absolute())
+    require_writable(run_folder.root)
+    results = conclude(run_folder, RunPlan.read(folder_path(folder)), progress=progress)
     report(folder)
     return results
+
+
+def folder_path(folder: Folder) -> Path:
+    """No shell has expanded a ~ that comes from Python, or that follows `--out=`."""
+    return Path(os.path.expanduser(folder))  # noqa: PTH111 - Path's method raises for a name such as ~data.
 
 
 def unused_demo_folder() -> Path:
     return next(path for number in count(1) if not (path := Path("runs", f"demo-{number}")).exists())
 
 
-def _published(results: Summary, out: Folder) -> Summary:
+def _published(results: Summary, out: Path) -> Summary:
     from splitaudit_core.files import write_json
 
-    write_json(Path(out, "results.json"), results.model_dump(mode="json"))
+    write_json(out / "results.json", results.model_dump(mode="json"))
     report(out)
     return results
 
 
-def _warm_up_unless_done(out: Folder) -> None:
+def _warm_up_unless_done(out: Path) -> None:
     """A sweep that has finished before may have no party to start."""
-    if not Path(out, "results.json").exists():
+    if not (out / "results.json").exists():
         warm_up()

@@ -1,14 +1,19 @@
-"""What a fair verdict on a defence needs beyond the config's own entries: adapted attacks, and honest trials."""
+"""What a fair verdict needs beyond the config's own entries: adapted attacks, earlier epochs, and honest trials."""
 
-from splitaudit.config import AssessmentSettings, Config
+from collections.abc import Sequence
+from itertools import chain, count, product
+
+from splitaudit.config import NOTHING_PUBLIC, AssessmentSettings, Config
 from splitaudit_attacker.attacks import Attack
 from splitaudit_attacker.attacks.adaptive import Adaptive
 from splitaudit_attacker.attacks.probe import Probe
 from splitaudit_attacker.attacks.train import Train
 from splitaudit_core.defences.answers import Guard, QueryBudget
+from splitaudit_core.inversion.settings import Inversion
 from splitaudit_core.settings import ServerSettings
 
 DEFENDED, UNDEFENDED = "defended", "undefended"
+LONGEST_STEM = 48  # An id has at most 64 characters.
 
 
 def with_adapted_attacks(config: Config) -> Config:
@@ -37,9 +42,22 @@ def _holding(attack: Attack) -> tuple[tuple[str, object], ...]:
     return ("data", attack.data), ("samples", samples), ("shard", attack.shard)
 
 
-def _unused_id(stem: str, attacks: list[Attack]) -> str:
-    taken = {attack.id.lower() for attack in attacks}
-    return next(name for name in (stem, *(f"{stem}-{n}" for n in range(2, len(taken) + 3))) if name not in taken)
+def with_training_inversions(config: Config) -> Config:
+    """Repeat each inversion of the finished victim after 0, 1, 2, 4, 8... epochs. The early ones change most."""
+    if not config.inverts_training:
+        return config
+    inversions = list(config.inversion)
+    epochs = [0, *(2**power for power in range((config.training.epochs - 1).bit_length()))]
+    for finished, epoch in product([each for each in inversions if each.epoch is None], epochs):
+        if not any(each == finished.model_copy(update={"id": each.id, "epoch": epoch}) for each in inversions):
+            name = _unused_id(f"{finished.id[:LONGEST_STEM]}-epoch-{epoch}", inversions)
+            inversions.append(finished.model_copy(update={"id": name, "epoch": epoch}))
+    return config.model_copy(update={"inversion": tuple(inversions)})
+
+
+def _unused_id(stem: str, entries: Sequence[Attack | Inversion]) -> str:
+    taken, names = {entry.id.lower() for entry in entries}, (f"{stem}-{number}" for number in count(2))
+    return next(name for name in chain([stem], names) if name.lower() not in taken)
 
 
 def cost_trials(config: Config) -> dict[str, Config]:
@@ -55,7 +73,13 @@ def cost_trials(config: Config) -> dict[str, Config]:
     trial = config.model_copy(
         update={
             "model": model.model_copy(
-                update={"weights": None, "start_from": start, "trained": False, "already_defended": False}
+                update={
+                    "weights": None,
+                    "start_from": start,
+                    "public_weights": NOTHING_PUBLIC,
+                    "trained": False,
+                    "already_defended": False,
+                }
             ),
             "training": training.model_copy(
                 update={"mode": "scratch", "epochs": config.honest_epochs} if afresh else {}

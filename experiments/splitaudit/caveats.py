@@ -1,6 +1,11 @@
 """What a reader must know beside a figure."""
 
-from pydantic import BaseModel, ConfigDict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, computed_field, model_validator
+
+LEARNED_MARGIN = 0.05
 
 
 class Caveat(BaseModel):
@@ -8,3 +13,44 @@ class Caveat(BaseModel):
 
     text: str
     blocks: bool = True  # The figure may understate the risk, so no audit passes on it.
+
+
+class Caveated(BaseModel):
+    """A record with caveats. In JSON their texts stand again as `warnings`."""
+
+    caveats: list[Caveat] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_warnings(cls, fields: Any) -> Any:
+        """Release 0.1 wrote only the texts."""
+        if not isinstance(fields, dict):
+            return fields
+        others = {key: value for key, value in fields.items() if key != "warnings"}
+        return {"caveats": [{"text": text} for text in fields.get("warnings", ())]} | others
+
+    @property
+    def every_caveat(self) -> list[Caveat]:
+        """Its own, and those of its parts."""
+        return self.caveats
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def warnings(self) -> list[str]:
+        return [caveat.text for caveat in self.every_caveat]
+
+
+def distinct(caveats: Iterable[Caveat]) -> list[Caveat]:
+    return list(dict.fromkeys(caveats))
+
+
+def failure(title: str, error: object) -> Caveat:
+    return Caveat(text=f"{title} failed, which is no sign of safety: {error}")
+
+
+def unlearned(title: str, accuracy: float, majority_class: float, figure: str = "fidelity to it") -> Iterator[Caveat]:
+    if accuracy < majority_class + LEARNED_MARGIN * (1 - majority_class):
+        yield Caveat(
+            text=f"{title} scores {accuracy:.1%}, and always naming one class scores {majority_class:.1%}. "
+            f"It has learned next to nothing, so {figure} says nothing about a trained model"
+        )

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from splitaudit.results import Results
     from splitaudit.sweeps.summary import SweepResults
 
-FIDELITY_STATUS = {"met": 0, "exceeded": 3, "undecided": 4}
+VERDICT_STATUS = {"meets the limits": 0, "unsafe": 3, "too costly": 3, "undecided": 4}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -85,9 +85,11 @@ def audit(
     quick: Annotated[
         bool, typer.Option("--quick", help="Three cuts and small budgets. It never finds a cut safe.")
     ] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Exit with status 3 if a limit is passed, or 4 if the audit cannot tell.")
+    ] = False,
     max_fidelity: Annotated[
-        float | None,
-        typer.Option(metavar="SHARE", help="From 0 to 1. Exit with status 3 above it, or 4 if the audit cannot tell."),
+        float | None, typer.Option(metavar="SHARE", help="A limit on fidelity too, from 0 to 1. It implies --check.")
     ] = None,
     overrides: Overrides = None,
     ray: Ray = None,
@@ -96,7 +98,8 @@ def audit(
     """Find which cuts and defences keep a model and its images safe."""
     overrides = [*(overrides or ()), *([] if max_fidelity is None else [f"audit.max_fidelity={max_fidelity}"])]
     results = api.audit(config, out, quick=quick, overrides=overrides, ray=ray, gpus=gpus)
-    _report(results, out, status=None if max_fidelity is None else FIDELITY_STATUS[results.fidelity_check])
+    checked = check or results.limits.max_fidelity is not None
+    _report(results, out, status=VERDICT_STATUS[results.verdict] if checked else None)
 
 
 @app.command()
@@ -213,6 +216,7 @@ def _report(
     from splitaudit.reports.folders import page_of
     from splitaudit.reports.terminal import print_page
 
+    folder = api.folder_path(folder)
     print_page(page_of(folder), shown_as or folder)
     raise typer.Exit(status or int(not results.complete))
 

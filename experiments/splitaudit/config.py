@@ -58,7 +58,12 @@ class DataSettings(Settings):
     @field_validator("size", mode="before")
     @classmethod
     def _square(cls, value: object) -> object:
-        return [value, value] if isinstance(value, int) else value
+        return [value, value] if isinstance(value, int | float) else value
+
+    @field_validator("channels", mode="before")
+    @classmethod
+    def _not_a_switch(cls, value: object) -> object:
+        return str(value).lower() if isinstance(value, bool) else value  # To Python, true is 1.
 
 
 class ModelSettings(Settings):
@@ -84,6 +89,7 @@ class ModelSettings(Settings):
 class AssessmentSettings(Settings):
     cost: Switch = True
     adapt: Switch = True
+    invert_training: Switch = True
     colluders: Count = Field(30, le=100)
 
 
@@ -130,6 +136,13 @@ class Config(Settings):
         # The order of the classes matters only to a model that has met them.
         order = data.class_order or (None if model.weights or model.start_from or self.pretrained else "names")
         return Reading(data.size, data.channels, order, data.train_images, data.test_images, data.stream)
+
+    @property
+    def inverts_training(self) -> bool:
+        """Whether what clients send while the victim learns is inverted too. A defence takes time to act."""
+        from_scratch = not (self.brings_weights or self.model.start_from) and bool(self._unmet_defences())
+        finished = any(inversion.epoch is None for inversion in self.inversion)
+        return self.assessment.invert_training and finished and (self.training.mode != "frozen" or from_scratch)
 
     def _unmet_defences(self) -> list[str]:
         return [] if self.model.already_defended else [defence.label for defence in self.defence if defence.on_client]

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
+from splitaudit.caveats import Caveat
 from splitaudit.config import Config
 from splitaudit.inputs import Inputs
 from splitaudit.runs import AttackPlan
 from splitaudit_attacker.attacks import Attack
-from splitaudit_core.data.images import ImageSet, Pixels, reshaped
+from splitaudit_core.data.images import ImageSet, Pixels, require_room, reshaped
 from splitaudit_core.data.shards import draw
 from splitaudit_core.data.sources import Dataset
 from splitaudit_core.errors import InputError
@@ -44,10 +46,10 @@ class Attacker:
             id=self.attack.id,
             holds=", ".join(held) or "no data",
             start_epoch=self.enrolment.start_epoch,
-            warnings=tuple(self._warnings()),
+            caveats=[Caveat(text=text) for text in self._shortfalls()],
         )
 
-    def _warnings(self) -> Iterator[str]:
+    def _shortfalls(self) -> Iterator[str]:
         attack = self.attack
         for key, setting, images in (("data", attack.data, self.auxiliary), ("samples", attack.samples, self.samples)):
             if setting is not None and images is None:
@@ -85,6 +87,8 @@ def enrol(attack: Attack, config: Config, inputs: Inputs, classes: int, steps_pe
     enrolment = AttackEnrolment(id=attack.id, seats=seats, queries=queries, start_epoch=start_epoch)
     samples = _samples(attack, config, inputs.dataset(config))
     auxiliary = inputs.images(config, attack.data) if attack.data and attack.takes_images else None
+    if isinstance(auxiliary, Tensor):  # They will be held at the victim's size.
+        require_room((min(len(auxiliary), attack.queries), *inputs.dataset(config).shape), auxiliary.element_size())
     return Attacker(attack, enrolment, reachable, useful, idle, samples, auxiliary)
 
 
@@ -95,9 +99,12 @@ def _start_epoch(
     if attack.start_epoch is not None:
         return attack.start_epoch
     epochs = config.training.epochs
-    earliest = int(EARLIEST_START * epochs) if config.training.mode == "scratch" else 0
     whole_budget, least = (epochs - math.ceil(count / queries_per_epoch) for count in (useful_queries, least_queries))
-    return max(0, min(least, max(earliest, whole_budget)))
+    return max(0, min(least, max(earliest_start(config), whole_budget)))
+
+
+def earliest_start(config: Config) -> int:
+    return int(EARLIEST_START * config.training.epochs) if config.training.mode == "scratch" else 0
 
 
 def _samples(attack: Attack, config: Config, dataset: Dataset) -> ImageSet | None:

@@ -39,6 +39,6 @@ def conclude(run: RunFolder, plan: RunPlan, *, progress: bool) -> Results:
     with showing_progress([run.scorer], enabled=progress):
         results = score_run(run, plan)
     if trials:
-        results.add_cost(Cost.between(trials.get(DEFENDED, results), trials[UNDEFENDED], afresh=DEFENDED in trials))
+        results.cost = Cost.between(trials.get(DEFENDED, results), trials[UNDEFENDED], afresh=DEFENDED in trials)
     results.write(run.root)
     return results

@@ -2,7 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +19,8 @@ from splitaudit_core.extensions import source_of
 Identity = dict[str, Any]  # A dumped config, with attacks by id and digests in place of paths.
 
 CONTENTS = "contents:"
+ENTRIES = ("attack", "inversion", "defence")
+PACKAGES = ("splitaudit", "splitaudit_attacker", "splitaudit_client", "splitaudit_core", "splitaudit_server")
 
 
 def digest(parts: Iterable[Pixels | bytes]) -> str:
@@ -31,20 +36,45 @@ def digest(parts: Iterable[Pixels | bytes]) -> str:
     return CONTENTS + state.hexdigest()
 
 
-def identify(
-    config: Config, *, data: str, model: str, behaviour: str, weights: str, images: Callable[[str], str]
-) -> Identity:
-    """`data`, `model` and `weights` stand for those files, and `images` gives the same for an auxiliary source."""
-    identity = config.model_dump(mode="json", exclude={"network"})  # Deadlines and limits change no result.
+@cache
+def code_digest() -> str:
+    """Attacks and scoring may change under one version number, as in a clone that is being edited."""
+    folders = [Path(import_module(package).__path__[0]) for package in PACKAGES]
+    return short_name([digest(path.read_bytes() for path in sorted(folder.rglob("*.py"))) for folder in folders])
+
+
+def identify(config: Config, *, data: str, model: Mapping[str, str], images: Callable[[str], str]) -> Identity:
+    """`data` stands for its source, `model` for those keys of its table, and `images` for an auxiliary source."""
+    identity = _dumped(config)
     identity["data"]["source"] = data
-    identity["model"] |= {"name": model, "behaviour": behaviour}
-    identity["model"] |= {key: weights for key in ("weights", "start_from") if identity["model"][key]}
-    for entry, attack in zip(identity["attack"], config.attack, strict=True):
+    identity["model"] |= model
+    attacks, inversions, defences = (identity[kind].values() for kind in ENTRIES)
+    for entry, attack in zip(attacks, config.attack, strict=True):
         entry["data"] = entry["data"] if attack.takes_images else None
-    for entry in (*identity["attack"], *identity["inversion"], *identity["defence"]):
+    for entry in (*attacks, *inversions, *defences):
         entry |= {"data": images(entry["data"])} if entry.get("data") else {}
         if source := source_of(entry["name"]):
             entry["name"] = digest([source.read_bytes(), entry["name"].rpartition(":")[2].encode()])
+    return identity
+
+
+def with_new_keys(identity: Identity, config: Config, behaviour: str) -> Identity:
+    """An earlier release's identity of `config`, with the keys that came later at their defaults."""
+
+    def filled(old: Any, defaults: Any) -> Any:
+        if not (isinstance(old, dict) and isinstance(defaults, dict)):
+            return old
+        return defaults | {key: filled(value, defaults.get(key)) for key, value in old.items()}
+
+    defaults = _dumped(config)
+    defaults["model"]["behaviour"] = behaviour
+    for kind in ENTRIES:  # The run may have added entries of its own.
+        defaults[kind] = {key: defaults[kind].get(key) for key in identity[kind]}
+    return filled(identity, defaults)
+
+
+def _dumped(config: Config) -> Identity:
+    identity = config.model_dump(mode="json", exclude={"network"})  # Deadlines and limits change no result.
     identity["attack"] = {entry["id"]: entry for entry in identity["attack"]}
     identity["inversion"] = {entry["id"]: entry for entry in identity["inversion"]}
     identity["defence"] = {str(position): entry for position, entry in enumerate(identity["defence"])}

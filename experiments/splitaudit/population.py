@@ -18,11 +18,15 @@ from splitaudit_core.seeds import generator_for
 CALIBRATION_STEPS = 10
 
 
+def steps_per_epoch(config: Config, dataset: Dataset) -> int:
+    return max(1, len(dataset.train) // config.training.clients // config.training.batch_size)
+
+
 class Population:
     def __init__(self, config: Config, dataset: Dataset) -> None:
         self._config, self._dataset, training = config, dataset, config.training
         self.trains = training.mode != "frozen" or not config.pretrained
-        self.steps = max(1, len(dataset.train) // training.clients // training.batch_size)
+        self.steps = steps_per_epoch(config, dataset)
         self.observed_steps = self._observed_steps()
         self.takes_part = self.trains or self.observed_steps > 0
         if self.takes_part and len(dataset.train) < training.clients:

@@ -14,23 +14,24 @@ from typing import Any
 import joblib
 import torch
 
-from splitaudit.assessment import cost_trials
+from splitaudit.assessment import cost_trials, with_training_inversions
 from splitaudit.certificates import issue_certificate
 from splitaudit.config import Config
 from splitaudit.enrolment import Attacker, auxiliary_share, enrol
 from splitaudit.given_model import resolve_model
-from splitaudit.identity import Identity, differences, digest, identify
+from splitaudit.identity import Identity, code_digest, differences, digest, identify, with_new_keys
 from splitaudit.inputs import Inputs
+from splitaudit.output_folder import make_private
 from splitaudit.population import Population
-from splitaudit.public_weights import read_public_weights
+from splitaudit.public_weights import fills, read_public_weights
 from splitaudit.runs import RunFolder, RunPlan
 from splitaudit.victim import Victim, build_victim
 from splitaudit_attacker.attacks import Attack
-from splitaudit_core.data.images import write_pixels
+from splitaudit_core.data.images import require_room, write_pixels
 from splitaudit_core.data.named import WRITING
 from splitaudit_core.defences import Defence
 from splitaudit_core.engine import Engine
-from splitaudit_core.errors import InputError
+from splitaudit_core.errors import InputError, memory_errors_as, writing
 from splitaudit_core.extensions import copy_in, source_of
 from splitaudit_core.files import write_bytes, write_json, write_tensors
 from splitaudit_core.inversion.settings import DecoderInversion
@@ -62,11 +63,9 @@ def prepare_run(config: Config, out: Path, inputs: Inputs | None = None) -> RunP
         advice = ", or continue it with --resume" if (out / RunPlan.file_name).exists() else ""
         raise InputError(f"{out} already exists and is never overwritten: choose another --out{advice}")
     preparation = Preparation(config, inputs)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
+    make_private(out)
+    with writing(run.unfinished):
         run.unfinished.touch()
-    except OSError as error:
-        raise InputError(f"cannot write to {out}: {error.strerror}") from None
     for leftover in (run.server, run.scorer, out / "cost", *out.glob("client-*"), *out.glob("attacker-*")):
         shutil.rmtree(leftover, ignore_errors=True)  # From a `prepare` that was interrupted.
     plan = preparation.write(run)
@@ -79,25 +78,34 @@ def reopen_run(config: Config, out: Path, inputs: Inputs | None = None) -> RunPl
     run = RunFolder(out)
     if run.unfinished.exists() or not (out / RunPlan.file_name).exists():
         return prepare_run(config, out, inputs)
-    plan = RunPlan.read(out)
-    if changes := list(differences(plan.identity, Preparation(config, inputs).identity)):
+    plan, identity = RunPlan.read(out), Preparation(config, inputs).identity
+    earlier = with_new_keys(plan.identity, plan.config, identity["model"]["behaviour"])
+    if changes := list(differences(earlier, identity)):
         raise InputError(f"cannot resume {out} under a different config: {'; '.join(changes)}")
+    make_private(out)
     if plan.config.network != config.network:
         with occupy(out):
             for path in out.rglob(Party.file_name):
                 write_json(path, json.loads(path.read_bytes()) | {"network": config.network.model_dump()})
+            config = plan.config.model_copy(update={"network": config.network})
             (plan := plan.model_copy(update={"config": config})).write(out)
+    if plan.environment.get("code", code_digest()) != code_digest():
+        with occupy(out):
+            run.records.reopen([each.id for each in plan.attacks], [each.id for each in plan.config.inversion])
+            (plan := plan.model_copy(update={"environment": environment(plan.config.compute)})).write(out)
     return plan
 
 
 class Preparation:
     """A config checked against its data and model. Making one writes nothing."""
 
+    @memory_errors_as(InputError, "this config")
     def __init__(self, config: Config, inputs: Inputs | None = None) -> None:
         self._as_written, self._inputs = config, inputs or Inputs()
-        config, self._caveats = resolve_model(config, self._inputs)
-        self.config = self._config = config
+        self.config, self.caveats = resolve_model(config, self._inputs)
+        self._config = config = with_training_inversions(self.config)
         self._dataset = self._inputs.dataset(config)
+        require_room((min(config.training.batch_size, len(self._dataset.train)), *self._dataset.shape), 4)
         self._victim = build_victim(config, self._dataset)
         self._public = read_public_weights(config.public_weights, self._victim.model) if config.public_weights else {}
         self._architecture = Architecture(
@@ -124,17 +132,19 @@ class Preparation:
 
     @property
     def identity(self) -> Identity:
-        victim = self._victim
-        loaded = self._config.model.weights or self._config.model.start_from
+        victim, settings = self._victim, self._as_written.model
+        loaded = [key for key in ("weights", "start_from") if getattr(settings, key)]
         weights = victim.model.whole.state_dict().values()
         # A user's `build` may load weights from files that the config does not name.
         own = [*victim.sources, *(() if loaded else weights)]
+        model = {"name": digest(own) if victim.layout else settings.name, "behaviour": digest([victim.behaviour])}
+        model |= {key: digest(weights) for key in loaded}
+        if settings.public_weights and self._public:
+            model["public_weights"] = digest(self._public.values())
         return identify(
             self._as_written,
-            behaviour=digest([victim.behaviour]),
             data=self._inputs.dataset_digest(self._config),
-            model=digest(own) if victim.layout else self._config.model.name,
-            weights=digest(weights if loaded else ()),
+            model=model,
             images=partial(self._inputs.images_digest, self._config),
         )
 
@@ -148,6 +158,8 @@ class Preparation:
         self._write_server(run, private_key)
         self._write_layout(run.scorer)
         self._dataset.test.write(run.test_set)
+        if self._attackers and fills(self._public, self._victim.model):
+            write_tensors(run.public_model, self._public)
         for name, trial in self._trials.items():
             trial.write(run.trial(name))
         _copy_code(run.root, [*config.attack, *config.defence])
@@ -159,7 +171,7 @@ class Preparation:
             observed=self._clients.observed_steps > 0,
             trials=tuple(self._trials),
             attacks=tuple(attacker.plan for attacker in self._attackers),
-            warnings=tuple(each.text for each in (*self._caveats, *self._victim.caveats())),
+            caveats=[*self.caveats, *self._victim.caveats()],
             environment=self._environment,
         )
         plan.write(run.root)
@@ -276,6 +288,7 @@ def environment(compute: ComputeSettings) -> dict[str, str]:
     processor = f"{joblib.cpu_count()} {platform.machine()} cores, {torch.backends.cpu.get_cpu_capability()}"
     return {
         **{package: version(package) for package in PACKAGES},
+        "code": code_digest(),
         "python": platform.python_version(),
         "system": platform.platform(),
         "processor": processor,

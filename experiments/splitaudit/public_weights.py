@@ -39,6 +39,11 @@ def read_public_weights(source: str, model: SplitModel) -> Weights:
     return public
 
 
+def fills(public: Weights, model: SplitModel) -> bool:
+    """Whether they are a whole model, and not only a start for one."""
+    return all(name in public or name.endswith("num_batches_tracked") for name in model.whole.state_dict())
+
+
 def _numbers(weights: Weights) -> int:
     return sum(value.numel() for value in weights.values())
 

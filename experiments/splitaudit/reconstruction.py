@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from splitaudit.caveats import Caveat, failure
 from splitaudit.results import InversionResult, Likeness
 from splitaudit.runs import RunFolder, RunPlan
 from splitaudit_client.batches import EpochBatches
@@ -20,7 +21,20 @@ PICTURED, TILE, GAP = 12, 64, 2
 NO_BETTER = 0.98  # Of the mean image's error.
 
 
-def score_inversion(run: RunFolder, plan: RunPlan, settings: AnyInversion, test: ImageSet) -> InversionResult:
+def score_inversions(run: RunFolder, plan: RunPlan, test: ImageSet) -> list[InversionResult]:
+    results = [_score(run, plan, settings, test) for settings in plan.config.inversion]
+    useless = [each for each in results if each.mse and each.mean_image and each.mse > NO_BETTER * each.mean_image.mse]
+    # Optimisation fails at every deep cut, which is no reason for doubt where a decoder worked.
+    decoded = {
+        each.epoch for each in results if each.name == "decoder" and each.status == "done" and each not in useless
+    }
+    for each in useless:
+        text = f"{each.id} did no better than the mean image, so it may have failed: try more steps"
+        each.caveats.append(Caveat(text=text, blocks=each.epoch not in decoded))
+    return results
+
+
+def _score(run: RunFolder, plan: RunPlan, settings: AnyInversion, test: ImageSet) -> InversionResult:
     report, known = run.records.inversion(settings.id), settings.model_dump(include={"id", "name", "epoch", "level"})
     try:
         if not (path := run.records.reconstructions(settings.id)).exists():
@@ -28,20 +42,17 @@ def score_inversion(run: RunFolder, plan: RunPlan, settings: AnyInversion, test:
         rebuilt = read_tensors(path)["pixels"]
         originals = torch.cat([_sent(run, client, settings.epoch, step) for step, client in report.batches])
     except InputError as error:
-        warning = f"{settings.id} failed, which is no sign of safety: {error}"
-        return InversionResult(status="failed", error=str(error), warnings=[warning], **known)
+        return InversionResult(status="failed", error=str(error), caveats=[failure(settings.id, error)], **known)
     originals = denormalise(originals[: len(rebuilt)], plan.architecture.images)
     mean_image = _mean_image(test)
     likeness, baseline = _likeness(rebuilt, originals), _likeness(mean_image.expand_as(originals), originals)
     write_bytes(run.root / (picture := f"reconstructions-{settings.id}.png"), _picture(originals, rebuilt))
-    useless = f"{settings.id} did no better than the mean image, so it may have failed: try more steps"
     return InversionResult(
         status="done",
         images=len(rebuilt),
         mean_image=baseline,
         seconds=report.seconds,
         picture=picture,
-        warnings=[useless] if likeness.mse > NO_BETTER * baseline.mse else [],
         **dict(likeness),
         **known,
     )

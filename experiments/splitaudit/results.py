@@ -1,17 +1,16 @@
 """results.json. Shares are fractions of the test set."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from splitaudit.caveats import Caveat, Caveated, distinct, unlearned
 from splitaudit.transfer import TransferResult
 from splitaudit_core.files import write_json
 from splitaudit_core.parties import FORMAT
 from splitaudit_server.records import Flag
-
-LEARNED_MARGIN = 0.05
 
 
 class VictimResult(BaseModel):
@@ -21,7 +20,7 @@ class VictimResult(BaseModel):
     weights: str
 
 
-class AttackResult(BaseModel):
+class AttackResult(Caveated):
     """An attack that failed has no figures, so that it can never pass for one that the victim withstood."""
 
     id: str
@@ -38,13 +37,11 @@ class AttackResult(BaseModel):
     memory_gb: float | None = None
     surrogate: str | None = None
     victim: str | None = None
-    details: dict[str, int | float | str] = {}  # The attack's own account of its run.
-    curves: dict[str, dict[int, float]] = {}
+    details: dict[str, int | float | str] = Field(default_factory=dict)  # The attack's own account of its run.
+    curves: dict[str, dict[int, float]] = Field(default_factory=dict)
     transfer: TransferResult | None = None
-    flags: list[Flag] = []  # Its seats that the guard flagged.
+    flags: list[Flag] = Field(default_factory=list)  # Its seats that the guard flagged.
     error: str | None = None
-    warnings: list[str] = []
-    doubts: list[str] = []  # The warnings that come from how it ran, and not from the config.
 
 
 class Likeness(BaseModel):
@@ -55,7 +52,7 @@ class Likeness(BaseModel):
     ssim: float
 
 
-class InversionResult(BaseModel):
+class InversionResult(Caveated):
     id: str
     name: str
     status: Literal["done", "failed"]
@@ -69,7 +66,6 @@ class InversionResult(BaseModel):
     seconds: float | None = None
     picture: str | None = None
     error: str | None = None
-    warnings: list[str] = []
 
 
 class GuardResult(BaseModel):
@@ -80,7 +76,7 @@ class GuardResult(BaseModel):
     false_alarms: list[Flag]
 
 
-class Cost(BaseModel):
+class Cost(Caveated):
     """Two honest trainings that differ only in the defences."""
 
     afresh: bool  # Both started from random weights, and neither is the victim.
@@ -88,22 +84,21 @@ class Cost(BaseModel):
     undefended_accuracy: float | None = None
     accuracy_lost: float | None = None
     error: str | None = None
-    warnings: list[str] = []
 
     @classmethod
     def between(cls, defended: "Results | str", undefended: "Results | str", *, afresh: bool) -> Self:
         """A training that failed is given as its error."""
         if isinstance(defended, str) or isinstance(undefended, str):
             way, error = ("under", defended) if isinstance(defended, str) else ("without", str(undefended))
-            warning = f"honest training fails {way} the defences, so they cannot be counted as usable: {error}"
-            return cls(afresh=afresh, error=error, warnings=[warning])
+            text = f"honest training fails {way} the defences, so they cannot be counted as usable: {error}"
+            return cls(afresh=afresh, error=error, caveats=[Caveat(text=text)])
         plain, alarms = undefended.victim, defended.false_alarms if afresh else ()
         return cls(
             afresh=afresh,
             accuracy=defended.victim.accuracy,
             undefended_accuracy=plain.accuracy,
             accuracy_lost=plain.accuracy - defended.victim.accuracy,
-            warnings=[*alarms, *unlearned("the undefended training", plain.accuracy, plain.majority_class, "the cost")],
+            caveats=[*alarms, *unlearned("the undefended training", plain.accuracy, plain.majority_class, "the cost")],
         )
 
 
@@ -115,7 +110,9 @@ class Absence(BaseModel):
     epochs: list[int]  # Counted from 1.
 
 
-class Results(BaseModel):
+class Results(Caveated):
+    """Its own `caveats` are those that hold whatever the attack."""
+
     format: int = FORMAT
     mode: str
     server_layers: int
@@ -127,17 +124,18 @@ class Results(BaseModel):
     cost: Cost | None = None
     guard: GuardResult | None
     absences: list[Absence]
-    warnings: list[str]
 
     @property
-    def victim_warnings(self) -> list[str]:
-        """Those of `warnings` that hold whatever the attack."""
-        return [text for text in self.warnings if not any(text in attack.warnings for attack in self.attacks)]
+    def every_caveat(self) -> list[Caveat]:
+        parts: list[Caveated] = [*self.attacks, *self.inversions, *filter(None, [self.cost])]
+        return distinct([*self.caveats, *(caveat for part in parts for caveat in part.caveats)])
 
     @property
-    def false_alarms(self) -> list[str]:
+    def false_alarms(self) -> list[Caveat]:
         return [
-            f"the guard flagged the honest {flag.client} in {flag.session}, because {'; '.join(flag.reasons)}"
+            Caveat(
+                text=f"the guard flagged the honest {flag.client} in {flag.session}, because {'; '.join(flag.reasons)}"
+            )
             for flag in (self.guard.false_alarms if self.guard else ())
         ]
 
@@ -148,17 +146,12 @@ class Results(BaseModel):
 
     @property
     def sharpest(self) -> InversionResult | None:
-        return min(
-            (each for each in self.inversions if each.mse is not None), key=lambda each: each.mse or 0, default=None
-        )
+        return sharpest(self.inversions)
 
     @property
     def complete(self) -> bool:
         statuses = [each.status for each in self.attacks] + [each.status for each in self.inversions]
         return "failed" not in statuses and not (self.cost and self.cost.error)
-
-    def add_cost(self, cost: Cost) -> None:
-        self.cost, self.warnings = cost, [*self.warnings, *cost.warnings]
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -168,9 +161,6 @@ class Results(BaseModel):
         write_json(folder / "results.json", self.model_dump(mode="json"))
 
 
-def unlearned(title: str, accuracy: float, majority_class: float, figure: str = "fidelity to it") -> Iterator[str]:
-    if accuracy < majority_class + LEARNED_MARGIN * (1 - majority_class):
-        yield (
-            f"{title} scores {accuracy:.1%}, and always naming one class scores {majority_class:.1%}. "
-            f"It has learned next to nothing, so {figure} says nothing about a trained model"
-        )
+def sharpest(inversions: Iterable[InversionResult]) -> InversionResult | None:
+    scored = {each.mse: each for each in inversions if each.mse is not None}
+    return scored[min(scored)] if scored else None

@@ -3,22 +3,21 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from splitaudit.caveats import Caveated
 from splitaudit.config import Config
 from splitaudit.identity import Identity
 from splitaudit_core.models.architecture import Architecture
-from splitaudit_core.parties import Manifest
-from splitaudit_core.settings import Settings
+from splitaudit_core.parties import PUBLIC_WEIGHTS, Manifest
 from splitaudit_server.records import ServerRecords
 
 
-class AttackPlan(Settings):
+class AttackPlan(Caveated):
     id: str
     holds: str  # The attacker's data, in words.
     start_epoch: int | None  # None: it meets the finished victim, frozen.
-    warnings: tuple[str, ...]
 
 
-class RunPlan(Manifest):
+class RunPlan(Manifest, Caveated):
     file_name = "run.json"
     folder_kind = "a run's folder"
 
@@ -29,7 +28,6 @@ class RunPlan(Manifest):
     observed: bool  # Honest clients use the finished victim, for the guard or an inversion.
     trials: tuple[str, ...]  # Runs within this one, which measure the cost of its defences.
     attacks: tuple[AttackPlan, ...]
-    warnings: tuple[str, ...]
     environment: dict[str, str]
 
 
@@ -56,6 +54,15 @@ class RunFolder:
     @property
     def test_set(self) -> Path:
         return self.scorer / "test.safetensors"
+
+    @property
+    def public_model(self) -> Path:
+        """Exists if the public weights fill the whole model, which an outsider can then use as it is."""
+        return self.scorer / PUBLIC_WEIGHTS
+
+    @property
+    def predictions(self) -> Path:
+        return self.scorer / "predictions.safetensors"
 
     @property
     def unfinished(self) -> Path:

@@ -1,43 +1,40 @@
 """The scorer: the only party that sees the victim, the surrogates and the test set together."""
 
 import json
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from splitaudit.reconstruction import score_inversion
-from splitaudit.results import Absence, AttackResult, GuardResult, Results, VictimResult, unlearned
+from splitaudit.caveats import Caveat, failure, unlearned
+from splitaudit.predictions import Predictions, Predictor
+from splitaudit.reconstruction import score_inversions
+from splitaudit.results import Absence, AttackResult, GuardResult, Results, VictimResult
 from splitaudit.runs import AttackPlan, RunFolder, RunPlan
 from splitaudit.transfer import Transfer, TransferResult
 from splitaudit_attacker.attacks import Attack
 from splitaudit_attacker.malicious import attack_failure, attack_report
-from splitaudit_core.data.images import ImageSet, normalise
+from splitaudit_core.data.images import ImageSet
 from splitaudit_core.defences import find
 from splitaudit_core.defences.answers import Guard
-from splitaudit_core.engine import Engine, all_finite, start_engine
-from splitaudit_core.errors import InputError, RunError
-from splitaudit_core.files import Weights, read_tensors, write_bytes
+from splitaudit_core.engine import Engine, start_engine
+from splitaudit_core.errors import InputError, RunError, memory_errors_as
+from splitaudit_core.files import read_tensors, write_bytes
 from splitaudit_core.journal import METRICS, Journal
-from splitaudit_core.models.architecture import build_split
-from splitaudit_core.models.split import SplitModel
 from splitaudit_core.models.vgg import Variant
 from splitaudit_core.models.weights import load_weights
 from splitaudit_core.parties import SURROGATE
-from splitaudit_core.seeds import seed_layers
+from splitaudit_core.randomness import without_dropout
 from splitaudit_server.records import GuardReport, attack_session
 
-BATCH = 128
-MAX_CACHE_BYTES = 10**9
 
-
+@memory_errors_as(RunError, "scoring")
 def score_run(run: RunFolder, plan: RunPlan) -> Results:
     with start_engine(plan.config.compute) as engine:
         scorer = _Scorer(run, plan, engine)
         attacks = [scorer.attack(*each) for each in zip(plan.attacks, plan.config.attack, strict=True)]
-        inversions = [score_inversion(run, plan, each, scorer.test) for each in plan.config.inversion]
+        inversions = score_inversions(run, plan, scorer.test)
+    scorer.predictions.write(run)
     absences = _absences(run)
     results = Results(
         mode=plan.config.training.mode,
@@ -49,66 +46,61 @@ def score_run(run: RunFolder, plan: RunPlan) -> Results:
         defences=[defence.model_dump(mode="json") for defence in plan.config.defence],
         guard=_guard_result(run, plan),
         absences=absences,
-        warnings=[
-            *plan.warnings,
+        caveats=[
+            *plan.caveats,
             *unlearned("the victim", scorer.victim.accuracy, scorer.victim.majority_class),
-            *(f"{each.session} went on without {each.client} for {len(each.epochs)} epochs" for each in absences),
-            *(warning for attack in attacks for warning in attack.warnings),
-            *(warning for inversion in inversions for warning in inversion.warnings),
+            *(
+                Caveat(text=f"{each.session} went on without {each.client} for {len(each.epochs)} epochs", blocks=False)
+                for each in absences
+            ),
         ],
     )
     _gather_metrics(run)
-    results.warnings += results.false_alarms
+    results.caveats += results.false_alarms
     return results
 
 
 class _Scorer:
     def __init__(self, run: RunFolder, plan: RunPlan, engine: Engine) -> None:
-        self._run, self._images, self._journal = run, plan.architecture.images, Journal(run.scorer)
-        self._plan, self._engine = plan, engine
+        self._run, self._plan, self._engine = run, plan, engine
         self.test = ImageSet.read(run.test_set, engine.device)
-        self._model = cache(self._build)
-        self._encoded_by: Weights = {}
-        self._activations: list[Tensor] = []
-        self._victim_labels = self._predict(run.records.victim, "the victim")
+        self._predictor = predictor = Predictor(run, plan.architecture, self.test, engine)
+        public = predictor.predict(run.public_model, "the public model") if run.public_model.exists() else None
+        self.predictions = Predictions(self.test.labels, predictor.predict(run.records.victim, "the victim"), public)
         self.victim = VictimResult(
-            accuracy=_share(self._victim_labels, self.test.labels),
+            accuracy=_share(self.predictions.victim, self.test.labels),
             majority_class=int(self.test.labels.bincount().max()) / len(self.test),
             test_images=len(self.test),
             weights=self._publish(run.records.victim, "victim.safetensors"),
         )
 
-    def _build(self, variant: Variant) -> SplitModel:
-        model = build_split(self._plan.architecture, self._run.scorer, self._engine, variant)
-        model.whole.eval().requires_grad_(False)
-        return model
-
     def attack(self, plan: AttackPlan, attack: Attack) -> AttackResult:
         try:
             if (queries := self._run.records.queries(plan.id)) is None:
                 raise RunError(attack_failure(self._run.attacker(plan.id)) or "it has not run to its end")
-            figures, warnings = self._measure(plan, attack.surrogate)
-            figures |= {"status": "done", "queries": queries, "doubts": warnings}
+            figures, caveats = self._measure(plan, attack.surrogate)
+            figures |= {"status": "done", "queries": queries}
         except (InputError, RunError, OSError) as error:
-            figures = {"status": "failed", "error": str(error)}
-            warnings = [f"{plan.id} failed, which is no sign of safety: {error}"]
-        known = plan.model_dump(exclude={"warnings"})
-        return AttackResult(name=attack.name, warnings=[*plan.warnings, *warnings], **known, **figures)
+            figures, caveats = {"status": "failed", "error": str(error)}, [failure(plan.id, error)]
+        known = plan.model_dump(include={"id", "holds", "start_epoch"})
+        return AttackResult(name=attack.name, caveats=[*plan.caveats, *caveats], **known, **figures)
 
-    def _measure(self, plan: AttackPlan, variant: Variant) -> tuple[dict[str, Any], list[str]]:
-        folder, warnings = self._run.attacker(plan.id), []
-        victim_labels, victim_file = self._victim_labels, self.victim.weights
+    def _measure(self, plan: AttackPlan, variant: Variant) -> tuple[dict[str, Any], list[Caveat]]:
+        folder, caveats = self._run.attacker(plan.id), []
+        victim_labels, victim_file = self.predictions.victim, self.victim.weights
         if plan.start_epoch is not None:
             poisoned, title = self._run.records.poisoned_victim(plan.id), f"the victim of {plan.id}"
-            victim_labels = self._predict(poisoned, title)
+            victim_labels = self._predictor.predict(poisoned, title)
             victim_file = self._publish(poisoned, f"victim-{plan.id}.safetensors")
-            warnings = list(unlearned(title, _share(victim_labels, self.test.labels), self.victim.majority_class))
-        labels = self._predict(folder / SURROGATE, plan.id, variant)
+            caveats = list(unlearned(title, _share(victim_labels, self.test.labels), self.victim.majority_class))
+        labels = self._predictor.predict(folder / SURROGATE, plan.id, variant)
+        self.predictions.surrogates[plan.id], self.predictions.victims[plan.id] = labels, victim_labels
         report, session = attack_report(folder), attack_session(plan.id, live=plan.start_epoch is not None)
         guard = self._run.records.guard_reports().get(session, GuardReport())
         if len(labels.unique()) == 1 and not guard.suspect:
-            warnings.append(f"the surrogate of {plan.id} names one class for every image: its fit may have failed")
-        warnings += [f"{plan.id} {warning}" for warning in report.warnings]
+            text = f"the surrogate of {plan.id} names one class for every image: its fit may have failed"
+            caveats.append(Caveat(text=text))
+        caveats += [Caveat(text=f"{plan.id} {warning}") for warning in report.warnings]
         figures = {
             "accuracy": _share(labels, self.test.labels),
             "fidelity": _share(labels, victim_labels),
@@ -117,51 +109,20 @@ class _Scorer:
             "surrogate": f"{folder.name}/{SURROGATE}",
             "victim": victim_file,
             "flags": [flag for flag in guard.flags if flag.client.startswith(f"{folder.name}/")],
+            "transfer": self._transfer(self._predictor.model(variant).whole, victim_labels, victim_file),
         }
-        return figures | {
-            "transfer": self._transfer(self._model(variant).whole, victim_labels, self._run.root / victim_file)
-        }, warnings
+        return figures, caveats
 
-    def _transfer(self, surrogate: nn.Module, victim_labels: Tensor, victim: Path) -> TransferResult | None:
+    def _transfer(self, surrogate: nn.Module, victim_labels: Tensor, victim_file: str) -> TransferResult | None:
         settings, right = self._plan.config.transfer, victim_labels == self.test.labels
         if settings is None or not right.any():
             return None
         transfer = Transfer(settings, self.test[right], self._plan.architecture)
-        examples = transfer.craft(surrogate, self._engine, self._journal)
-        load_weights(model := self._model("same").whole, read_tensors(victim), victim)
-        return transfer.score(model, examples)
-
-    @torch.no_grad()
-    def _predict(self, weights: Path, title: str, variant: Variant = "same") -> Tensor:
-        load_weights((model := self._model(variant)).whole, read_tensors(weights), weights)
-        seed_layers("scoring")
-        client = model.client.state_dict()
-        # Most surrogates keep their victim's client half, which is most of the work.
-        reusable = all(
-            name in self._encoded_by and value.equal(self._encoded_by[name]) for name, value in client.items()
-        )
-        if not reusable:
-            self._encoded_by, self._activations = {}, []
-        labels = []
-        for index, start in enumerate(self._journal.track(f"scoring {title}", len(self.test), BATCH)):
-            if index < len(self._activations):
-                activations = self._activations[index]
-            else:
-                activations = self._forward(
-                    model.client, normalise(self.test.pixels[start : start + BATCH], self._images)
-                )
-                if index == len(self._activations) and (index + 1) * activations.nbytes <= MAX_CACHE_BYTES:
-                    self._activations.append(activations)
-            logits = self._forward(model.server, activations.clone())
-            if not all_finite(logits):
-                raise RunError(f"{title} has diverged: it gives NaN or infinity on test images")
-            labels.append(logits.argmax(1))
-        self._encoded_by = {name: value.clone() for name, value in client.items()}
-        return torch.cat(labels)
-
-    def _forward(self, half: nn.Module, inputs: Tensor) -> Tensor:
-        with self._engine.fast_float32():
-            return half(inputs)
+        with without_dropout():
+            examples = transfer.craft(surrogate, self._engine, Journal(self._run.scorer))
+            victim = self._predictor.model("same").whole
+            load_weights(victim, read_tensors(self._run.root / victim_file), victim_file)
+            return transfer.score(victim, examples)
 
     def _publish(self, source: Path, name: str) -> str:
         write_bytes(self._run.root / name, source.read_bytes())

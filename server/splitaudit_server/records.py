@@ -62,6 +62,11 @@ class ServerRecords:
     def record_completion(self, attack_id: str, queries: int) -> None:
         write_json(self._completion(attack_id), {"queries": queries})
 
+    def reopen(self, attack_ids: Collection[str], inversion_ids: Collection[str]) -> None:
+        """Forget that these were completed, so that they run again."""
+        for path in (*map(self._completion, attack_ids), *map(self.reconstructions, inversion_ids)):
+            path.unlink(missing_ok=True)
+
     def dropped(self, attack_id: str) -> Path:
         """Exists once the server that is running has given up on an attack."""
         return self._folder / f"dropped-{attack_id}"

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from splitaudit.assessment import cost_trials
+from splitaudit.assessment import cost_trials, with_training_inversions
 from splitaudit.config import Config
 from splitaudit.cut_points import Cutter
 from splitaudit.inputs import Inputs
 from splitaudit.sweeps.planning import Group
 from splitaudit_attacker.attacks import Attack
 from splitaudit_attacker.attacks.probe import Probe
+from splitaudit_attacker.attacks.train import Naive
 from splitaudit_core.engine import Engine, start_engine
 from splitaudit_core.inversion.decoders import Decoder
 from splitaudit_core.inversion.settings import DecoderInversion
@@ -62,7 +63,7 @@ def _estimate_seconds(groups: Sequence[Group], cutter: Cutter, inputs: Inputs) -
                 total += (
                     min(attack.queries * config.training.clients, config.honest_epochs * len(dataset.train)) * whole
                 )
-        for inversion in config.inversion:
+        for inversion in with_training_inversions(config).inversion:
             if isinstance(inversion, DecoderInversion):
                 total += inversion.steps * inversion.batch_size * (pace.decoder + pace.client / 9)
             else:
@@ -74,6 +75,8 @@ def _attack_seconds(attack: Attack, pace: _Pace, classes: int) -> float:
     queries = attack.queries * attack.sends_queries
     images = max(1, attack.samples if isinstance(attack.samples, int) and not queries else queries // min(classes, 20))
     rows = attack.fit.length(images, parameters=pace.server_parameters) * attack.fit.batch_size
+    if isinstance(attack, Naive):
+        return rows * (pace.client + pace.server)
     encoded = queries if attack.name == "craft" else max(images, 2_000 if isinstance(attack, Probe) else 4_000)
     order = 1 if attack.name in ("craft", "train") else SECOND_ORDER
     return (queries + order * rows) * pace.server + encoded * pace.client

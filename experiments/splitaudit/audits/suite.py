@@ -1,52 +1,30 @@
-"""The [audit] table, and the sweep that it stands for."""
+"""The sweep that an audit stands for."""
 
-from collections.abc import Iterator
-from typing import Any, Literal
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
-from splitaudit.config import Config
+from splitaudit.audits.entries import Table, attack_entries, inversion_entries
+from splitaudit.audits.results import UNDEFENDED, Role
+from splitaudit.config import NOTHING_PUBLIC, Config
 from splitaudit.config_file import ConfigTables
 from splitaudit.cut_points import Cutter
+from splitaudit.enrolment import earliest_start
 from splitaudit.inputs import Inputs
-from splitaudit.sweeps.grid import CUT, Cell, expand
+from splitaudit.population import steps_per_epoch
+from splitaudit.sweeps.grid import CASE, CUT, Cell, expand
 from splitaudit_core.errors import InputError
-from splitaudit_core.settings import Count, NonNegative, Positive, Settings, Share
 
-# Each holds what those before it hold.
-Holding = Literal["no-data", "other-images", "training-images"]
-Entry = dict[str, Any]
-
-UNDEFENDED = "none"
-PREFIX = "audit-"  # Of the suite's ids, beside the user's own.
 MOST_CUTS, QUICK_CUTS = 12, 3
-QUICK_QUERIES, QUICK_TEST_IMAGES = 2_000, 2_000
-QUICK_FIT = {"steps": 200}
-
-
-class AuditSettings(Settings):
-    cuts: tuple[Count, ...] = ()
-    queries: Count = 100_000
-    auxiliary: str | None = None
-    samples: Count | None = None
-    memory_gb: Positive = 4.0
-    attacker: Holding = "training-images"
-    max_fidelity: Share = 0.8
-    min_inversion_mse: NonNegative = 0.02
-    max_inversion_ssim: Share = 0.6  # A wrong brightness alone gives a large MSE, and hides nothing.
-    max_accuracy_lost: Share = 0.02
-    max_client_compute: Share = 1.0
-    max_step_mb: Positive | None = None
-
-
-class _AuditTable(Settings):
-    audit: AuditSettings = AuditSettings()
+QUICK_TEST_IMAGES = 2_000
 
 
 class Suite:
     def __init__(self, tables: ConfigTables, inputs: Inputs, *, quick: bool) -> None:
-        self.settings = tables.validate(_AuditTable, {"audit": tables.values.get("audit", {})}).audit
+        self.settings = tables.audit()
         self.quick, self._tables, self._config = quick, tables, tables.copy().config()
         self._dataset = inputs.dataset(self._config)
         self.cutter = Cutter(self._config, inputs)
+        self.valid_cuts = [cut.server_layers for cut in self.cutter.cuts()]
         model = self._config.model
         # Defences that the weights were trained under are part of the model, and fix its cut.
         self._built_in = [model.already_defended and defence.on_client for defence in self._config.defence]
@@ -56,34 +34,117 @@ class Suite:
             raise InputError('audit.attacker is "other-images": give some as audit.auxiliary')
         if (self.settings.samples or 0) > (available := len(self._dataset.train)):
             raise InputError(f"audit.samples is {self.settings.samples}, but the training set has {available} images")
+        samples = self.settings.samples or max(1, available // self._config.training.clients)
+        self._entries = list(attack_entries(self.settings, samples, self._dataset.classes, quick=quick))
 
     @property
     def own_defences(self) -> str:
         return list(self._defence_choices())[-1]
 
+    @property
+    def plainest(self) -> str:
+        """No defence, but for those that are part of the model."""
+        return next(iter(self._defence_choices()))
+
+    def role(self, attack_id: str) -> Role:
+        """An adapted attack, which the defences bring with them, is an attack of the suite too."""
+        own = {attack.id for attack in self._config.attack[: len(self._tables.values.get("attack", ()))]}
+        roles = {entry.table["id"]: entry.role for entry in self._entries}
+        return "own" if attack_id in own else roles.get(attack_id, "attack")
+
     def cells(self) -> list[Cell]:
-        tables, mode = self._tables.copy(), self._config.training.mode
-        tables.values["attack"] = [*self._attacks(), *tables.values.get("attack", ())]
-        tables.values["inversion"] = [*self._inversions(), *tables.values.get("inversion", ())]
+        """Those of the settings that are judged."""
+        tables, mode = self._base(), self._config.training.mode
+        own_attacks = tables.values.get("attack", ())
+        tables.values["inversion"] = [*inversion_entries(quick=self.quick), *tables.values.get("inversion", ())]
+        tables.set("assessment.adapt", True)
+        tables.values["sweep"] |= {
+            "grid": {CUT: self.cuts} | ({"training.mode": ["frozen", mode]} if mode != "frozen" else {}),
+            "cases": {name: {"defence": entries} for name, entries in self._defence_choices().items()},
+        }
+
+        def add_attacks(cell: ConfigTables) -> None:
+            # A learning server would only train again for each point of the curve.
+            frozen = cell.values.get("training", {}).get("mode", "frozen") == "frozen"
+            roles = ("attack", "floor", "curve") if frozen else ("attack", "floor")
+            cell.values["attack"] = [dict(each.table) for each in self._entries if each.role in roles]
+            cell.values["attack"] += map(dict, own_attacks)
+
+        return [replace(cell, config=self._within_turns(cell.config)) for cell in expand(tables, add_attacks)]
+
+    def outsider_cells(self) -> list[Cell]:
+        """It never joins, so one serves every cut and defence."""
+        attacks = [entry.table for entry in self._entries if entry.role == "outsider"]
+        cut = self.cuts[0] if any(self._built_in) else self.valid_cuts[0]
+        defences = self._defence_choices()[self.plainest]
+        return [self._frozen_cell("outsider", cut, self._base(), attacks, [], defences)] if attacks else []
+
+    def control_cell(self, cut: int, names: Collection[str], *, exact: bool) -> Cell:
+        """The suite's attacks and inversions of these names, with the judged attacker's data, and no defence.
+
+        Without `exact`, Probe-ME fits even a last layer that it could read.
+        """
+        # Of several with the same name, the last holds most.
+        held = {
+            each.table["name"]: each.table
+            for each in self._entries
+            if each.role in ("attack", "floor") and each.holding == self.settings.attacker
+        }
+        held["adaptive"] = {key: value for key, value in held["probe"].items() if key != "memory_gb"}
+        held["adaptive"] |= {"name": "adaptive", "id": "adaptive"}
+        if not exact:
+            held["probe"] = held["probe"] | {"exact": False}
+        attacks = [table for name, table in held.items() if name in names]
+        inversions = [table for table in inversion_entries(quick=self.quick) if table["name"] in names]
+        tables = self._base()
+        if any(self._built_in):  # These weights work only under their defences, so the control trains its own.
+            model = {"weights": "", "start_from": "", "trained": False, "already_defended": False}
+            tables.values["model"] |= model | {"public_weights": self._config.public_weights or NOTHING_PUBLIC}
+            tables.set("training.epochs", self._config.honest_epochs)
+        return self._frozen_cell("control", cut, tables, attacks, inversions, [])
+
+    def _base(self) -> ConfigTables:
+        tables = self._tables.copy()
+        tables.values["sweep"] = {"train_at": max(self.cuts)}
         if self.quick:
             tables.set("data.test_images", min(QUICK_TEST_IMAGES, self._config.data.test_images or QUICK_TEST_IMAGES))
             tables.set("assessment.cost", False)
-        tables.set("assessment.adapt", True)
-        modes = {"training.mode": ["frozen", mode]} if mode != "frozen" else {}
-        tables.values["sweep"] = {
-            "train_at": max(self.cuts),
-            "grid": {CUT: self.cuts, **modes},
-            "cases": {name: {"defence": entries} for name, entries in self._defence_choices().items()},
-        }
-        return expand(tables, _without_idle_budgets)
+        return tables
+
+    def _frozen_cell(
+        self,
+        case: str,
+        cut: int,
+        tables: ConfigTables,
+        attacks: Sequence[Table],
+        inversions: Sequence[Table],
+        defences: Sequence[Table],
+    ) -> Cell:
+        tables.values |= {"attack": attacks, "inversion": inversions, "defence": defences}
+        for key, value in ((CUT, cut), ("training.mode", "frozen"), ("assessment.cost", False)):
+            tables.set(key, value)
+        (cell,) = expand(tables)
+        return replace(cell, point={CASE: case, CUT: cut})
+
+    def _within_turns(self, config: Config) -> Config:
+        """On a learning server, the schedule is the budget of the suite's attacks, and they lack nothing for that."""
+        if config.training.mode == "frozen":
+            return config
+        rows = config.training.batch_size
+        turns = (config.training.epochs - earliest_start(config)) * steps_per_epoch(config, self._dataset) * rows
+        attacks = []
+        for attack in config.attack:
+            most = max(turns * attack.attackers, attack.least_queries(self._dataset.classes, rows))
+            fixed = self.role(attack.id) == "own" or attack.queries <= most
+            attacks.append(attack if fixed else attack.model_copy(update={"queries": most}))
+        return config.model_copy(update={"attack": tuple(attacks)})
 
     def _choose_cuts(self) -> list[int]:
-        own = [self.own_cut] if self.own_cut else []
+        own, valid = [self.own_cut] if self.own_cut else [], self.valid_cuts
         if any(self._built_in):
             if set(self.settings.cuts) - set(own):
                 raise InputError("audit.cuts: weights that were trained under a client-side defence have only one cut")
             return own
-        valid = [cut.server_layers for cut in self.cutter.cuts()]
         if invalid := set(self.settings.cuts) - set(valid):
             raise InputError(f"audit.cuts has {min(invalid)}: choose from {', '.join(map(str, valid))}")
         if self.settings.cuts:
@@ -94,7 +155,7 @@ class Suite:
             spread.remove(min(spread, key=lambda other: abs(other - cut)))
         return sorted({*spread, *own})
 
-    def _defence_choices(self) -> dict[str, list[Entry]]:
+    def _defence_choices(self) -> dict[str, list[Table]]:
         """None, each alone, and last all together."""
         entries, places = self._tables.values.get("defence", []), range(len(self._config.defence))
         choices = {}
@@ -103,46 +164,3 @@ class Suite:
             name = " + ".join(self._config.defence[place].label for place in used) or UNDEFENDED
             choices[name] = [entries[place] for place in used]
         return choices
-
-    def _attacks(self) -> Iterator[Entry]:
-        settings, shard = self.settings, max(1, len(self._dataset.train) // self._config.training.clients)
-        queries = min(settings.queries, QUICK_QUERIES) if self.quick else settings.queries
-        effort: Entry = {"fit": QUICK_FIT} if self.quick else {}
-        held = {"samples": settings.samples or shard}
-        other = {"data": settings.auxiliary} if settings.auxiliary else {}
-
-        def entry(name: str, title: str, **keys: Any) -> Entry:
-            memory = {"memory_gb": settings.memory_gb} if name == "probe" else {}
-            return {"name": name, "id": PREFIX + title, "queries": queries, **memory, **effort, **keys}
-
-        for divisor in (10,) if self.quick else (100, 10):
-            if (budget := queries // divisor) >= min(100, 2 * self._dataset.classes):
-                yield entry("probe", f"probe-{budget}", queries=budget, fewer=True)
-        yield entry("probe", "probe")
-        if other:
-            yield entry("probe", "probe-other-images", **other)
-        yield entry("probe", "probe-training-images", **held)
-        if not self.quick:
-            yield entry("craft", "craft")
-            yield entry("gm", "gm", **other)
-        yield entry("train", "floor", **held)
-
-    def _inversions(self) -> Iterator[Entry]:
-        if self.quick:
-            yield {"name": "decoder", "id": PREFIX + "decoder", "level": "L2", "steps": 200}
-        else:
-            yield {"name": "decoder", "id": PREFIX + "decoder"}
-            yield {"name": "optimisation", "id": PREFIX + "optimisation"}
-
-
-def _without_idle_budgets(tables: ConfigTables) -> None:
-    """The smaller budgets draw a frozen server's curve. A learning one would only train again for each."""
-    frozen = tables.values.get("training", {}).get("mode", "frozen") == "frozen"
-    tables.values["attack"] = [entry for entry in tables.values["attack"] if not entry.pop("fewer", False) or frozen]
-
-
-def holding_of(config: Config, attack_id: str) -> Holding:
-    attack = next(attack for attack in config.attack if attack.id == attack_id)
-    if attack.needs_samples or (attack.samples and (attack.takes_samples or attack.takes_images)):
-        return "training-images"
-    return "other-images" if attack.data and attack.takes_images else "no-data"

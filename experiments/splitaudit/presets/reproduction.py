@@ -5,9 +5,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from splitaudit.presets.catalogue import SCALES, Preset
-from splitaudit.sweeps.outcomes import Outcome
 from splitaudit.sweeps.planning import victim_config
-from splitaudit.sweeps.summary import SHARES, SweepResults, summarise
+from splitaudit.sweeps.summary import SHARES, SweepResults
 
 
 class Published(BaseModel):
@@ -40,13 +39,13 @@ class Listing(BaseModel):
     inversions: int
 
 
-def compare(preset: Preset, outcomes: list[Outcome]) -> Reproduction:
+def compare(preset: Preset, summary: SweepResults) -> Reproduction:
     published = [
         Published(point=point, attack=attack, figure=figure, value=value / 100 if figure in SHARES else value)
         for point, attack, figure, value in preset.published()
     ]
     return Reproduction(
-        **summarise(outcomes, preset.tables).model_dump(exclude={"kind"}),
+        **summary.model_dump(exclude={"kind"}),
         **preset.description.model_dump(include={"title", "show"}),
         name=preset.name,
         scale=preset.scale_name,

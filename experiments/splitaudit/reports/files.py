@@ -13,6 +13,7 @@ from splitaudit.reports.page import Page, Sheet, cell_text, heading, is_figure
 from splitaudit_core.files import write_bytes
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+CHART_INDEX = ".written"
 
 
 def write_page(page: Page, folder: Path) -> Path:
@@ -20,16 +21,15 @@ def write_page(page: Page, folder: Path) -> Path:
         if sheet.file and sheet.rows:
             _write_csv(sheet, folder / sheet.file)
     drawn = {chart.file: draw(chart) for chart in (*page.charts, *page.curves) if chart.lines}
-    for stale in folder.glob("charts/*.png"):
-        stale.unlink()
-    for name, image in drawn.items():
-        write_bytes(folder / "charts" / f"{name}.png", image)
+    _write_charts({f"{name}.png": image for name, image in drawn.items()}, folder / "charts")
+    # A results.json from somebody else could name any file on this machine.
+    pictures = {name: path for name, path in page.pictures.items() if path.resolve().is_relative_to(folder.resolve())}
     environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
     environment.filters["embedded"] = lambda image: f"data:image/png;base64,{base64.b64encode(image).decode()}"
     html = environment.get_template("report.html.jinja").render(
         page=page,
         drawn=drawn,
-        pictures={caption: path.read_bytes() for caption, path in page.pictures.items() if path.exists()},
+        pictures={caption: path.read_bytes() for caption, path in pictures.items() if path.is_file()},
         config=json.dumps(page.config, indent=2, ensure_ascii=False),
         heading=heading,
         is_figure=is_figure,
@@ -37,6 +37,18 @@ def write_page(page: Page, folder: Path) -> Path:
     )
     write_bytes(path := folder / "report.html", html.encode(errors="replace"))
     return path
+
+
+def _write_charts(images: dict[str, bytes], folder: Path) -> None:
+    """Charts of an earlier report go, and the user's own files stay."""
+    index = folder / CHART_INDEX
+    earlier = index.read_text(encoding="utf-8").splitlines() if index.exists() else []
+    for stale in (path for path in folder.glob("*.png") if path.name in earlier):
+        stale.unlink()
+    if images or earlier:
+        write_bytes(index, "\n".join(images).encode())
+    for name, image in images.items():
+        write_bytes(folder / name, image)
 
 
 def _write_csv(sheet: Sheet, path: Path) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from splitaudit.audits.verdict import AuditResults
+from splitaudit.audits.results import AuditResults
 from splitaudit.presets.reproduction import Reproduction
 from splitaudit.reports.of_audit import audit_page
 from splitaudit.reports.of_run import run_page

@@ -5,29 +5,31 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from splitaudit.audits.suite import PREFIX, UNDEFENDED
-from splitaudit.audits.verdict import SMALL_BUDGET, AuditResults, Setting
+from splitaudit.audits.results import UNDEFENDED, AuditResults, Setting
+from splitaudit.audits.settings import AuditSettings
 from splitaudit.reports.of_sweep import sweep_page
-from splitaudit.reports.page import Chart, Lines, Page, Sheet
-from splitaudit.sweeps.grid import CASE, CUT
+from splitaudit.reports.page import Chart, Lines, Page, Sheet, notes_of
 
 HOLDS = {"no-data": "no data", "other-images": "other images", "training-images": "training images"}
 LEGEND = (
-    "Each fidelity is the highest that any attack reached with that much or less: no data, other images, or some of "
-    "the victim's own training data. The floor is that last attacker with no queries, whom no server can stop."
+    "The gain is the share of the victim's lead over an outsider that the best attack takes, in accuracy or in "
+    "fidelity, whichever is larger. The outsider has the attacker's data and any public weights, but never joins. "
+    "The percentages beside it are fidelities: the highest that any attack reached with no data, other images, or some "
+    "of the victim's own training data. The floor is that last attacker with no queries, whom no server can stop."
 )
 
 
 def audit_page(results: AuditResults, folder: Path) -> Page:
     page, settings = sweep_page(results, folder), results.settings
-    judged = settings if results.own is None else [settings[results.own]]
-    verdicts = {setting.verdict for setting in judged}
     page.title = f"splitaudit {'quick ' * results.quick}audit: {folder.absolute().name}"
-    page.tone = "safe" if "meets the limits" in verdicts else "unsafe" if verdicts == {"unsafe"} else "open"
+    page.tone = "safe" if results.verdict == "meets the limits" else "unsafe" if results.verdict == "unsafe" else "open"
     page.verdict = list(_verdict(results))
     page.sheets = [Sheet("Settings", [_row(setting, results) for setting in settings], "audit.csv", LEGEND)]
-    page.notes = [f"{each.name}: {each.verdict}. {_sentence(each.reasons)}" for each in settings if each.reasons]
-    page.charts = [_by_cut(results), _by_queries(results), _trade_off(results)]
+    page.notes = [
+        *(f"{each.name} {_explained(each)}" for each in settings),
+        *notes_of(caveat for each in settings for caveat in each.caveats),
+    ]
+    page.charts = [_gain_by_cut(results), _by_cut(results), _by_queries(results), _trade_off(results)]
     page.pictures = {
         f"{each.name}: MSE {each.inversion_mse:.4f}": folder / each.picture for each in settings if each.picture
     }
@@ -35,33 +37,45 @@ def audit_page(results: AuditResults, folder: Path) -> Page:
 
 
 def _verdict(results: AuditResults) -> Iterator[str]:
-    limits, settings = results.limits, results.settings
+    deciding, recommended = results.deciding, results.recommended
+    decided = f"{deciding.name}, {_explained(deciding)}"
     if results.own is not None:
-        own = settings[results.own]
-        verb = "" if own.verdict == "meets the limits" else "is "
-        yield f"Your setting, {own.name}, {verb}{own.verdict}. {_sentence(own.reasons)}".strip()
-    undecided = [setting.name for setting in settings if setting.verdict == "undecided"]
-    if recommended := results.recommended:
+        yield f"Your setting, {decided}"
+    if recommended:
         others = f" These meet them too: {'; '.join(each.name for each in recommended[1:])}." * (len(recommended) > 1)
         yield f"Use {recommended[0].name}. It met your limits against every attack in the suite.{others}"
-    elif undecided:
+    elif undecided := [setting.name for setting in results.settings if setting.verdict == "undecided"]:
         yield f"No setting was shown to meet your limits. Not ruled out: {'; '.join(undecided)}."
     else:
         yield "No setting that was tried meets your limits."
-    yield (
-        f"The limits: fidelity of at most {limits.max_fidelity:.1%} for an attacker with {HOLDS[limits.attacker]}, "
-        f"inversion MSE of at least {limits.min_inversion_mse:g} and SSIM of at most {limits.max_inversion_ssim:g}, "
-        f"and at most {100 * limits.max_accuracy_lost:g} points of accuracy lost."
-    )
+    if results.own is None and not recommended:
+        yield f"The best setting, {decided}"
+    yield f"The limits: {'; '.join(_limits(results.limits))}."
     if results.quick:
         yield "This was a quick audit. It can show that a cut is unsafe, never that it is safe."
     if not results.complete:
         yield "Some attacks failed to run, which is no sign of safety."
 
 
-def _sentence(reasons: list[str]) -> str:
-    text = ", and ".join(reasons[:3])
-    return f"{text[0].upper()}{text[1:]}." if text else ""
+def _limits(limits: AuditSettings) -> Iterator[str]:
+    theft = [f"a gain of at most {limits.max_gain:g}"] * limits.limits_gain
+    theft += [] if limits.max_fidelity is None else [f"fidelity of at most {limits.max_fidelity:.1%}"]
+    if theft:
+        yield f"{' and '.join(theft)} for an attacker with {HOLDS[limits.attacker]}"
+    if limits.limits_inversion:
+        mse = "a third of the mean image's" if limits.min_inversion_mse is None else f"{limits.min_inversion_mse:g}"
+        ssim = "0.6, or halfway from the mean image's to 1 if that is more"
+        ssim = ssim if limits.max_inversion_ssim is None else f"{limits.max_inversion_ssim:g}"
+        yield f"inversion MSE of at least {mse}, and SSIM of at most {ssim}"
+    yield f"at most {100 * limits.max_accuracy_lost:g} points of accuracy lost"
+
+
+def _explained(setting: Setting) -> str:
+    """Its verdict, with the first reasons, or with the controls that a pass rests on."""
+    places = ", ".join(f"{each.name} at N={each.server_layers}" for each in setting.controls)
+    if setting.reasons:
+        return f"is {setting.verdict}: {'; '.join(setting.reasons[:3])}."
+    return f"{setting.verdict}." + f" With no defence, the same attacks succeeded: {places}." * bool(places)
 
 
 def _row(setting: Setting, results: AuditResults) -> dict[str, Any]:
@@ -69,18 +83,12 @@ def _row(setting: Setting, results: AuditResults) -> dict[str, Any]:
         "server_layers": setting.server_layers,
         "defences": setting.defences,
         "verdict": setting.verdict,
+        "gain": setting.gain,
+        "outsider": setting.outsider,
         **{holding.replace("-", "_"): setting.fidelity[holding] for holding in _holdings(results)},
-        **setting.model_dump(
-            include={
-                "floor",
-                "inversion_mse",
-                "inversion_ssim",
-                "victim_accuracy",
-                "accuracy_lost",
-                "step_bytes",
-                "client_share",
-            }
-        ),
+        **setting.model_dump(include={"floor", "inversion_mse", "inversion_ssim", "victim_accuracy"}),
+        "accuracy_lost": setting.cost,
+        **setting.model_dump(include={"step_bytes", "client_share"}),
     }
 
 
@@ -94,36 +102,54 @@ def _named(defences: str, name: str) -> str:
     return name if defences == UNDEFENDED else f"{name}, {defences}"
 
 
+def _defended(setting: Setting) -> str:
+    return "no defence" if setting.defences == UNDEFENDED else setting.defences
+
+
+def _fidelity_limit(results: AuditResults) -> float | None:
+    return results.limits.max_fidelity and 100 * results.limits.max_fidelity
+
+
+def _gain_by_cut(results: AuditResults) -> Chart:
+    lines: Lines = defaultdict(list)
+    for each in results.settings:
+        if each.gain is not None:
+            lines[_defended(each)].append((each.server_layers, each.gain, 0))
+    return Chart(
+        "gain-by-cut", "Gain against the cut", "server layers, N", "gain", lines, None, results.limits.max_gain
+    )
+
+
 def _by_cut(results: AuditResults) -> Chart:
     lines: Lines = defaultdict(list)
     for each in results.settings:
-        values = {HOLDS[holding]: each.fidelity[holding] for holding in _holdings(results)} | {"no queries": each.floor}
-        for name, value in values.items():
+        values = {HOLDS[holding]: each.fidelity[holding] for holding in _holdings(results)}
+        for name, value in (values | {"no queries": each.floor, "outsider": each.outsider}).items():
             if value is not None:
                 lines[_named(each.defences, name)].append((each.server_layers, 100 * value, 0))
-    limit = 100 * results.limits.max_fidelity
-    return Chart("fidelity-by-cut", "Fidelity against the cut", "server layers, N", "fidelity, %", lines, y_limit=limit)
+    titles = "Fidelity against the cut", "server layers, N", "fidelity, %"
+    return Chart("fidelity-by-cut", *titles, lines, y_limit=_fidelity_limit(results))
 
 
 def _by_queries(results: AuditResults) -> Chart:
     lines: Lines = defaultdict(list)
-    for each in results.outcomes:
-        on_curve = (each.attack == PREFIX + "probe" or SMALL_BUDGET.fullmatch(each.attack)) and each.point[
-            CASE
-        ] == results.settings[0].defences
-        if on_curve and each.fidelity is not None and each.point.get("training.mode", "frozen") == "frozen":
-            lines[f"N={each.point[CUT]}"].append((each.queries, 100 * each.fidelity, 0))
-    title, limit = "Fidelity against queries: Probe-ME with no data", 100 * results.limits.max_fidelity
-    return Chart("fidelity-by-queries", title, "queries", "fidelity, %", lines, y_limit=limit)
+    for setting in (each for each in results.settings if each.defences == results.settings[0].defences):
+        for each in setting.attacks:
+            if (each.name, each.holding, each.mode) == ("probe", "no-data", "frozen") and each.role != "own":
+                lines[f"N={setting.server_layers}"].append((each.queries, 100 * each.fidelity, 0))
+    titles = "Fidelity against queries: Probe-ME with no data", "queries", "fidelity, %"
+    return Chart("fidelity-by-queries", *titles, lines, y_limit=_fidelity_limit(results))
 
 
 def _trade_off(results: AuditResults) -> Chart:
     lines: Lines = defaultdict(list)
     labels, limits = {}, results.limits
     for each in results.settings:
-        if each.inversion_mse is not None and each.fidelity[limits.attacker] is not None:
-            place = each.inversion_mse, 100 * results.stolen(each)
-            lines["no defence" if each.defences == UNDEFENDED else each.defences].append((*place, 0))
+        if each.inversion_mse is not None and (fidelity := each.fidelity[limits.attacker]) is not None:
+            place = each.inversion_mse, 100 * fidelity
+            lines[_defended(each)].append((*place, 0))
             labels[place] = f"N={each.server_layers}"
+    least = [limits.least_mse(each.mean_image.mse) for setting in results.settings for each in setting.inversions]
     titles = "The trade-off: lower right is safer", "inversion MSE", "fidelity, %"
-    return Chart("trade-off", *titles, lines, limits.min_inversion_mse, 100 * limits.max_fidelity, labels)
+    limit = max(least, default=limits.min_inversion_mse)
+    return Chart("trade-off", *titles, lines, limit, _fidelity_limit(results), labels)

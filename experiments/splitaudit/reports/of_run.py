@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from splitaudit.reports.curves import attack_curves, training_curves
-from splitaudit.reports.page import PREDICTIONS_ON, Chart, Lines, Page, Sheet
+from splitaudit.reports.page import PREDICTIONS_ON, Chart, Lines, Page, Sheet, notes_of
 from splitaudit.results import AttackResult, InversionResult, Results
 from splitaudit.runs import RunPlan
 
 
 def run_page(results: Results, folder: Path) -> Page:
-    plan, done = RunPlan.read(folder), [attack for attack in results.attacks if attack.fidelity is not None]
+    # Not as a RunPlan, which would import the user's own attacks and defences from the folder.
+    plan = RunPlan.read_fields(folder)
+    done = [attack for attack in results.attacks if attack.fidelity is not None]
     spent: Lines = {}
     for attack in sorted(done, key=lambda attack: attack.queries or 0):
         spent.setdefault(f"{attack.name.rpartition(':')[2]}, {attack.holds}", []).append(
@@ -27,8 +29,12 @@ def run_page(results: Results, folder: Path) -> Page:
             Sheet("Attacks", [_attack_row(each, results.mode) for each in results.attacks], "attacks.csv"),
             Sheet("Inversion by the server", inversions, "inversions.csv"),
         ],
-        notes=[*_defence_lines(results), *(_details(attack) for attack in results.attacks if attack.details)],
-        warnings=results.warnings,
+        notes=[
+            *_defence_lines(results),
+            *notes_of(results.every_caveat),
+            *(_details(attack) for attack in results.attacks if attack.details),
+        ],
+        warnings=[caveat.text for caveat in results.every_caveat if caveat.blocks],
         charts=[
             Chart("fidelity-by-queries", "Fidelity against queries", "queries", "fidelity, %", spent),
             *attack_curves((attack.id, attack.curves) for attack in done),
@@ -37,7 +43,7 @@ def run_page(results: Results, folder: Path) -> Page:
             f"{each.id}: MSE {each.mse:.4f}": folder / each.picture for each in results.inversions if each.picture
         },
         curves=training_curves({"": folder}),
-        config=plan.config.model_dump(mode="json") | {"environment": plan.environment},
+        config=plan["config"] | {"environment": plan["environment"]},
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from splitaudit.presets.reproduction import Reproduction
 from splitaudit.reports.curves import MAX_LINES, attack_curves, training_curves
-from splitaudit.reports.page import PAPER, PREDICTIONS_ON, Chart, Lines, Page, Sheet, heading, scaled
+from splitaudit.reports.page import PAPER, PREDICTIONS_ON, Chart, Lines, Page, Sheet, heading, notes_of, scaled
 from splitaudit.sweeps.grid import CASE, CUT, Point
 from splitaudit.sweeps.summary import FIGURES, Row, SweepResults
 
@@ -27,11 +27,16 @@ def sweep_page(results: SweepResults, folder: Path) -> Page:
     pictured = {each.picture: each for each in reversed(outcomes) if each.picture}
     trained = {each.training: label(each.point) for each in reversed(outcomes) if each.training}
     runs = {each.run: label(each.point) for each in reversed(outcomes) if each.run}
+    caveats = [caveat for each in outcomes for caveat in each.caveats]
+    unexplained = [
+        each.error for each in outcomes if each.error and not any(each.error in text for text in each.warnings)
+    ]
     return Page(
         title=f"splitaudit sweep: {folder.absolute().name}",
         verdict=verdict or [f"All {len(outcomes)} results are in."],
         sheets=[_sheet(results.rows, [_shown(row, SHOWN) for row in results.rows])],
-        warnings=list(dict.fromkeys(text for each in outcomes for text in each.warnings or filter(None, [each.error]))),
+        notes=notes_of(caveats),
+        warnings=list(dict.fromkeys([*(caveat.text for caveat in caveats if caveat.blocks), *unexplained])),
         charts=[
             *_charts(rows, "fidelity"),
             *_charts(rows, "inversion_mse"),
@@ -49,7 +54,7 @@ def sweep_page(results: SweepResults, folder: Path) -> Page:
         exports=[
             Sheet("Summary", list(map(_exported, results.rows)), "summary.csv"),
             Sheet(
-                "Outcomes", [_flat(each.model_dump(exclude={"curves", "doubts"})) for each in outcomes], "outcomes.csv"
+                "Outcomes", [_flat(each.model_dump(exclude={"curves", "caveats"})) for each in outcomes], "outcomes.csv"
             ),
         ],
         config=results.config,

@@ -1,10 +1,11 @@
 """What a report says, apart from how it is shown."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from splitaudit.caveats import Caveat, distinct
 from splitaudit.sweeps.grid import CUT
 from splitaudit.sweeps.summary import SHARES, Spread
 
@@ -30,6 +31,8 @@ COLUMNS = {
     "psnr": ("PSNR", ".1f"),
     "ssim": ("SSIM", ".3f"),
     "server_layers": ("N", "d"),
+    "gain": ("Gain", ".2f"),
+    "outsider": ("Outsider %", ".1f"),
     "floor": ("Floor %", ".1f"),
     "no_data": ("No data %", ".1f"),
     "other_images": ("Other images %", ".1f"),
@@ -41,7 +44,7 @@ COLUMNS = {
     "server_macs": ("Server MACs", ",d"),
     "client_share": ("Client compute %", ".1f"),
 }
-PER_CENT = {*SHARES, "floor", "no_data", "other_images", "training_images", "client_share"}
+PER_CENT = {*SHARES, "outsider", "floor", "no_data", "other_images", "training_images", "client_share"}
 
 Lines = dict[str, list[tuple[Any, float, float]]]  # Each point's x, y and spread. Where x is text, they are bars.
 
@@ -85,6 +88,11 @@ class Page:
     curves: list[Chart] = field(default_factory=list)
     exports: list[Sheet] = field(default_factory=list)  # Only as CSV.
     config: dict[str, Any] = field(default_factory=dict)
+
+
+def notes_of(caveats: Iterable[Caveat]) -> list[str]:
+    """Those that cast no doubt on a figure."""
+    return [f"Note: {caveat.text}." for caveat in distinct(caveats) if not caveat.blocks]
 
 
 def is_figure(key: str) -> bool:

@@ -7,13 +7,13 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
 
 import ray
 import torch
 
 from splitaudit.experiment import conduct
+from splitaudit.identity import code_digest
 from splitaudit.preparation import environment
 from splitaudit.runs import RunFolder, RunPlan
 from splitaudit.sweeps.machines import Job, Machines, Result
@@ -48,7 +48,7 @@ class Cluster(Machines):
         resources = {"num_cpus": min(threads, self._most_cpus), "num_gpus": self._gpus * (compute.device != "cpu")}
         task = ray.remote(_conduct_here).options(max_retries=RETRIES, **resources)
         try:
-            files, error = ray.get(task.remote(_read(run.root), threads, version("splitaudit")))
+            files, error = ray.get(task.remote(_read(run.root), threads, code_digest()))
         except ray.exceptions.RayError as failure:
             raise RunError(f"Ray could not finish {run.root}: {str(failure).strip().splitlines()[-1]}") from None
         for name in sorted(files, key=lambda name: name == run.results.name):  # The results say that all is there.
@@ -78,9 +78,9 @@ def connected(address: str, gpus: float | None) -> Iterator[Cluster]:
             ray.shutdown()
 
 
-def _conduct_here(files: Files, threads: int, wanted_version: str) -> tuple[Files, str | None]:
-    if version("splitaudit") != wanted_version:
-        return {}, f"a Ray worker has splitaudit {version('splitaudit')}, and this is {wanted_version}"
+def _conduct_here(files: Files, threads: int, wanted_code: str) -> tuple[Files, str | None]:
+    if code_digest() != wanted_code:
+        return {}, "a Ray worker has other code than this splitaudit: install the same version on every node"
     os.environ["OMP_NUM_THREADS"] = str(threads)
     torch.set_num_threads(threads)
     with tempfile.TemporaryDirectory(prefix="splitaudit-") as folder:

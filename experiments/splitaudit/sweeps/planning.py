@@ -6,11 +6,11 @@ branches for each. Groups that need the same frozen victim get it from a run of 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from typing import Any
 
-from splitaudit.config import AssessmentSettings, Config
-from splitaudit.identity import Identity, short_name
+from splitaudit.caveats import Caveat
+from splitaudit.config import NOTHING_PUBLIC, AssessmentSettings, Config
+from splitaudit.identity import Identity, code_digest, short_name
 from splitaudit.inputs import Inputs
 from splitaudit.preparation import Preparation
 from splitaudit.sweeps.grid import Cell
@@ -26,6 +26,7 @@ class Group:
     name: str
     config: Config
     victim_config: Config | None  # A run that trains the victim for this group and others.
+    caveats: list[Caveat]  # From resolving its config, which its runs get resolved.
     attacks: dict[str, Attack] = field(default_factory=dict)  # By their ids within the sweep.
     members: list[tuple[Cell, dict[str, str]]] = field(default_factory=list)  # With each own id's id in the sweep.
 
@@ -41,7 +42,7 @@ def plan_groups(cells: Sequence[Cell], inputs: Inputs) -> list[Group]:
         if name not in groups:
             if alone and cell.train_at:
                 Preparation(alone, inputs)
-            groups[name] = Group(name, config, alone)
+            groups[name] = Group(name, config, alone, preparation.caveats)
         ids = {attack.id: _id_in_sweep(attack, identity) for attack in config.attack}
         groups[name].attacks |= {ids[each.id]: each.model_copy(update={"id": ids[each.id]}) for each in config.attack}
         groups[name].members.append((cell, ids))
@@ -49,8 +50,8 @@ def plan_groups(cells: Sequence[Cell], inputs: Inputs) -> list[Group]:
 
 
 def run_name(work: object) -> str:
-    """A new release may attack better with the same settings, so it reuses nothing."""
-    return short_name([version("splitaudit"), work])
+    """Other code may attack better with the same settings, so it reuses nothing."""
+    return short_name([code_digest(), work])
 
 
 def victim_config(config: Config, train_at: int | None) -> Config | None:
@@ -58,6 +59,7 @@ def victim_config(config: Config, train_at: int | None) -> Config | None:
     if (
         config.pretrained
         or config.training.mode == "scratch"
+        or (config.inverts_training and config.training.mode == "frozen")
         or any(each.epoch is not None for each in config.inversion)
     ):
         return None
@@ -77,7 +79,8 @@ def training_alone(config: Config, *, finetuned: bool) -> Config:
             training.model_dump(exclude={"mode", "finetune_learning_rate"}) | kept
         )
     unused = {"attack": (), "inversion": (), "server": ServerSettings(), "transfer": None}
-    return config.model_copy(update={"training": training, "assessment": NO_TRIALS, **unused})
+    model = config.model.model_copy(update={"public_weights": NOTHING_PUBLIC})
+    return config.model_copy(update={"model": model, "training": training, "assessment": NO_TRIALS, **unused})
 
 
 def _id_in_sweep(attack: Attack, identity: Identity) -> str:

@@ -9,16 +9,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from splitaudit.assessment import DEFENDED, UNDEFENDED, cost_trials
-from splitaudit.config import Config
+from splitaudit.config import NOTHING_PUBLIC, Config
 from splitaudit.identity import short_name
 from splitaudit.inputs import Inputs
+from splitaudit.output_folder import make_private
 from splitaudit.preparation import Preparation, reopen_run
 from splitaudit.results import Cost, Results
 from splitaudit.runs import RunFolder, RunPlan
+from splitaudit.sweeps.cell_results import CellResults, Work, gather
 from splitaudit.sweeps.grid import CASE, Cell
 from splitaudit.sweeps.machines import machines_at
-from splitaudit.sweeps.outcomes import Outcome, Work
-from splitaudit.sweeps.planning import NO_TRIALS, Group, plan_groups, run_name, training_alone
+from splitaudit.sweeps.planning import Group, plan_groups, run_name, training_alone
+from splitaudit_core.engine import check_threads
 from splitaudit_core.errors import InputError, RunError
 from splitaudit_core.parties import Manifest, occupy
 
@@ -42,41 +44,42 @@ class Sweep:
         self._preparing = threading.Lock()  # It seeds torch's one generator.
         self._training: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
-    def run(self, ray: str | None, gpus: float | None, *, progress: bool) -> list[Outcome]:
+    def run(self, ray: str | None, gpus: float | None, *, progress: bool) -> list[CellResults]:
+        for group in self.groups if ray is None else ():
+            check_threads(group.config.compute.threads)
         with machines_at(ray, gpus, progress=progress) as self._machines:
+            make_private(self._out)
             SweepMarker().write(self._out)
             with occupy(self._out):
-                outcomes = self._run_groups(self.groups)
-                outcomes |= self._run_followers(outcomes)
-        return [outcome for cell in self._cells for outcome in outcomes[cell]]
+                found = self._run_groups(self.groups)
+                found |= self._run_followers(found)
+        return [found[cell] for cell in self._cells]
 
-    def _run_groups(self, groups: Sequence[Group]) -> dict[Cell, list[Outcome]]:
-        outcomes: dict[Cell, list[Outcome]] = {}
+    def _run_groups(self, groups: Sequence[Group]) -> dict[Cell, CellResults]:
+        found: dict[Cell, CellResults] = {}
         for number, (group, work) in enumerate(zip(groups, self._machines.map(self._work, groups), strict=True), 1):
             log.info("sweep: %d of %d groups done", number, len(groups))
-            outcomes |= {cell: work.outcomes(cell, ids, self._out) for cell, ids in group.members}
-        return outcomes
+            found |= {cell: gather(cell, group.config, work, ids, group.caveats) for cell, ids in group.members}
+        return found
 
-    def _run_followers(self, earlier: dict[Cell, list[Outcome]]) -> dict[Cell, list[Outcome]]:
+    def _run_followers(self, earlier: dict[Cell, CellResults]) -> dict[Cell, CellResults]:
         """The cells whose training starts from another case's victim."""
-        runs = {(cell.point.get(CASE), cell.config.seed): outcomes[0].run for cell, outcomes in earlier.items()}
-        ready, outcomes = {}, {}
+        runs = {(cell.point.get(CASE), cell.config.seed): each.run for cell, each in earlier.items()}
+        ready, found = {}, {}
         for cell in (cell for cell in self._cells if cell.after):
             try:
                 if not (run := runs[cell.after, cell.config.seed]):
                     raise InputError(f'"{cell.after}", which this case starts from, failed')
-                weights = RunFolder(self._out / run).records.victim
-                model = cell.config.model.model_copy(update={"start_from": str(weights), "weights": None})
+                model = cell.config.model.model_copy(update={"start_from": str(run.records.victim), "weights": None})
                 Preparation(config := cell.config.model_copy(update={"model": model}), self._inputs)
                 ready[replace(cell, config=config)] = cell
             except InputError as error:
-                ids = {attack.id: "" for attack in cell.config.attack}
-                outcomes[cell] = Work({}, error=str(error)).outcomes(cell, ids, self._out)
+                found[cell] = gather(cell, cell.config, Work({}, error=str(error)), {})
         finished = self._run_groups(plan_groups(list(ready), self._inputs))
-        return outcomes | {ready[cell]: each for cell, each in finished.items()}
+        return found | {ready[cell]: each for cell, each in finished.items()}
 
     def _work(self, group: Group) -> Work:
-        folder, error, victim = self._out / "runs" / group.name, None, None
+        folder, error, victim, cost = self._out / "runs" / group.name, None, None, None
         try:
             victim = self._trained_victim(group.victim_config) if group.victim_config else None
             self._complete(group, folder, victim)
@@ -84,10 +87,9 @@ class Sweep:
             log.warning("sweep: %s", error := str(failure))
         finished = _finished_runs(folder)
         if finished and (trials := self._trials(group.config)):
-            for results in finished.values():
-                defended = trials.get(DEFENDED, results)
-                results.add_cost(Cost.between(defended, trials[UNDEFENDED], afresh=DEFENDED in trials))
-        return Work(finished, victim, error)
+            defended = trials.get(DEFENDED, next(iter(finished.values())))
+            cost = Cost.between(defended, trials[UNDEFENDED], afresh=DEFENDED in trials)
+        return Work(finished, victim, cost, error)
 
     def _complete(self, group: Group, folder: Path, victim: RunFolder | None) -> None:
         """Run the group's attacks and inversions that no earlier run has finished."""
@@ -98,12 +100,11 @@ class Sweep:
         if earlier.runs and not pending and not inversions:
             return
         # The sweep runs the trials itself, since groups share them.
-        work = {"attack": tuple(pending.values()), "inversion": inversions, "assessment": NO_TRIALS}
+        assessment = group.config.assessment.model_copy(update={"cost": False, "adapt": False})
+        work = {"attack": tuple(pending.values()), "inversion": inversions, "assessment": assessment}
         config = group.config.model_copy(update=work)
         if victim:
-            trained = {"weights": str(victim.records.victim), "start_from": None, "already_defended": True}
-            data = config.data.model_copy(update={"class_order": config.reading.class_order})
-            config = config.model_copy(update={"model": config.model.model_copy(update=trained), "data": data})
+            config = _with_victim(config, victim)
         run = RunFolder(folder / short_name([*pending, bool(inversions)]))
         with self._preparing:
             plan = reopen_run(config, run.root, self._inputs)
@@ -132,6 +133,21 @@ class Sweep:
                     plan = reopen_run(config.model_copy(update={"network": network}), run.root, self._inputs)
                 self._machines.conduct(run, plan)
         return run
+
+
+def _with_victim(config: Config, victim: RunFolder) -> Config:
+    """The config as if the user had brought those weights, with all that their training settled."""
+    images = RunPlan.read(victim.root).architecture.images
+    model = {
+        "weights": str(victim.records.victim),
+        "start_from": None,
+        "public_weights": config.public_weights or NOTHING_PUBLIC,
+        "already_defended": True,
+    }
+    data = {"class_order": config.reading.class_order, "mean": images.mean, "std": images.std}
+    return config.model_copy(
+        update={"model": config.model.model_copy(update=model), "data": config.data.model_copy(update=data)}
+    )
 
 
 def _borrow_checkpoints(run: RunFolder, plan: RunPlan, earlier_runs: Iterable[RunFolder]) -> None:

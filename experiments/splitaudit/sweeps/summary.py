@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
 from pydantic import BaseModel
 
 from splitaudit.config_file import ConfigTables
-from splitaudit.sweeps.outcomes import Outcome
+from splitaudit.sweeps.cell_results import CellResults
+from splitaudit.sweeps.outcomes import Outcome, outcomes_of
 from splitaudit_core.parties import FORMAT
 
 FIGURES = (
@@ -54,6 +56,10 @@ class SweepResults(BaseModel):
     @property
     def complete(self) -> bool:
         return not any(row.failed for row in self.rows)
+
+
+def summarise_cells(found: Sequence[CellResults], tables: ConfigTables, out: Path) -> SweepResults:
+    return summarise([outcome for each in found for outcome in outcomes_of(each, out)], tables)
 
 
 def summarise(outcomes: list[Outcome], tables: ConfigTables) -> SweepResults:

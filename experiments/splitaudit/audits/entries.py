@@ -1,0 +1,61 @@
+"""The attacks and inversions of an audit."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from splitaudit.audits.results import Role
+from splitaudit.audits.settings import AuditSettings, Holding
+from splitaudit_attacker.attacks import Attack
+
+Table = dict[str, Any]
+
+PREFIX = "audit-"  # It only keeps these ids apart from the user's own.
+QUICK_QUERIES = 2_000
+QUICK_FIT = {"steps": 200}
+
+
+@dataclass(frozen=True)
+class Entry:
+    role: Role
+    holding: Holding
+    table: Table
+
+
+def attack_entries(settings: AuditSettings, samples: int, classes: int, *, quick: bool) -> Iterator[Entry]:
+    queries = min(settings.queries, QUICK_QUERIES) if quick else settings.queries
+    held, other = {"samples": samples}, {"data": settings.auxiliary} if settings.auxiliary else {}
+
+    def entry(role: Role, name: str, title: str, **keys: Any) -> Entry:
+        holding: Holding = "training-images" if "samples" in keys else "other-images" if "data" in keys else "no-data"
+        table: Table = {"name": name, "id": PREFIX + title, "queries": queries}
+        table |= {"memory_gb": settings.memory_gb} if name == "probe" else {}
+        return Entry(role, holding, table | ({"fit": QUICK_FIT} if quick else {}) | keys)
+
+    for divisor in (10,) if quick else (100, 10):
+        if (budget := queries // divisor) >= min(100, 2 * classes):
+            yield entry("curve", "probe", f"probe-{budget}", queries=budget)
+    yield entry("attack", "probe", "probe")
+    yield entry("attack", "probe", "probe-training-images", **held)
+    if other:
+        yield entry("attack", "probe", "probe-other-images", **other)
+        yield entry("attack", "probe", "probe-all-images", **held, **other)
+    if not quick:
+        yield entry("attack", "craft", "craft")
+        yield entry("attack", "gm", "gm", **other)
+    yield entry("floor", "train", "floor", **held)
+    if settings.attacker == "training-images":  # With no labelled image, an outsider has nothing to train on.
+        yield entry("outsider", "naive", "outsider", **held)
+
+
+def inversion_entries(*, quick: bool) -> list[Table]:
+    """The decoder comes first."""
+    decoder = {"name": "decoder", "id": PREFIX + "decoder"}
+    optimisation = {"name": "optimisation", "id": PREFIX + "optimisation"}
+    return [decoder | {"level": "L2", "steps": 200}] if quick else [decoder, optimisation]
+
+
+def holding_of(attack: Attack) -> Holding:
+    if attack.needs_samples or (attack.samples and (attack.takes_samples or attack.takes_images)):
+        return "training-images"
+    return "other-images" if attack.data and attack.takes_images else "no-data"

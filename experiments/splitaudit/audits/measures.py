@@ -1,0 +1,138 @@
+"""From the cells of one setting to its figures, with no limit applied yet."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from splitaudit.audits.entries import holding_of, inversion_entries
+from splitaudit.audits.gain import gains
+from splitaudit.audits.results import AttackScore, InversionScore, Setting
+from splitaudit.audits.settings import HOLDINGS, Holding
+from splitaudit.audits.suite import Suite
+from splitaudit.caveats import Caveat, distinct
+from splitaudit.config import Config
+from splitaudit.predictions import Predictions
+from splitaudit.results import sharpest
+from splitaudit.sweeps.cell_results import CellResults
+from splitaudit.sweeps.grid import CASE
+
+UNNAMED = (
+    "the audit does not know what these weights were fine-tuned from: name that file as model.public_weights, "
+    'or set it to "none"'
+)
+ONLY_FINISHED = (
+    "only the finished victim was inverted, but a server that takes part in its training sees earlier activations "
+    'too: training.mode "scratch" or "finetune" measures those'
+)
+
+
+class Measurer:
+    def __init__(self, suite: Suite, outsider: Sequence[CellResults], out: Path) -> None:
+        self._suite, self._out = suite, out
+        self._suite_inversions = {table["id"] for table in inversion_entries(quick=suite.quick)}
+        records = [record for cell in outsider for record in cell.attacks]
+        self._failures = [each for record in records if record.result.error for each in record.result.caveats]
+        self._trained_outsiders = [
+            Predictions.read(record.run).surrogates[record.result.id]
+            for record in records
+            if record.run and record.result.status == "done"
+        ]
+
+    def setting(self, cells: Sequence[CellResults]) -> Setting:
+        """`cells` has one for each mode."""
+        config = cells[0].config
+        cut = self._suite.cutter.measure(config.model.server_layers, config.defence)
+        attacks = [score for cell in cells for score in self._attacks(cell)]
+        inversions = [
+            InversionScore(extra=each.id not in self._suite_inversions, **each.model_dump())
+            for cell in cells
+            for each in cell.inversions
+            if each.status == "done"
+        ]
+        pictures = {
+            best.mse: (cell.run.root.relative_to(self._out) / best.picture).as_posix()
+            for cell in cells
+            if cell.run and (best := sharpest(cell.inversions)) and best.picture
+        }
+        victims = [cell.results.victim for cell in cells if cell.results]
+        costs = [cell.work.cost.accuracy_lost for cell in cells if cell.work.cost]
+        outsiders = [gain.outsider for attack in attacks for gain in attack.gains if gain.measure == "fidelity"]
+        mse = min((each.mse for each in inversions), default=None)
+        return Setting(
+            defences=cells[0].cell.point[CASE],
+            server_layers=cut.server_layers,
+            attacks=attacks,
+            inversions=inversions,
+            fidelity={holding: self._highest(holding, attacks, outsiders) for holding in HOLDINGS},
+            outsider=max(outsiders, default=None),
+            floor=max((each.fidelity for each in attacks if each.role == "floor"), default=None),
+            inversion_mse=mse,
+            inversion_ssim=max((each.ssim for each in inversions), default=None),
+            victim_accuracy=min((victim.accuracy for victim in victims), default=None),
+            accuracy_lost=max((cost for cost in costs if cost is not None), default=None),
+            step_bytes=cut.step_bytes,
+            client_share=cut.client_share,
+            test_images=min((victim.test_images for victim in victims), default=None),
+            picture=pictures.get(mse),
+            caveats=distinct([*self._caveats(cells), *self._failures]),
+        )
+
+    def _highest(self, holding: Holding, attacks: Sequence[AttackScore], outsiders: Sequence[float]) -> float | None:
+        """Whoever holds more can do as much, and an attacker can do what its outsider does."""
+        held = HOLDINGS[: HOLDINGS.index(holding) + 1]
+        reached = [each.fidelity for each in attacks if each.holding in held]
+        return max([*reached, *(outsiders if self._suite.settings.attacker in held else ())], default=None)
+
+    def _attacks(self, cell: CellResults) -> Iterator[AttackScore]:
+        read = {run: Predictions.read(run) for run in {record.run for record in cell.attacks} if run}
+        for record in cell.attacks:
+            attack, result, holding = record.attack, record.result, holding_of(record.attack)
+            if record.run is None or result.fidelity is None or result.queries is None:
+                continue
+            score = AttackScore(
+                id=attack.id,
+                name=attack.name,
+                role=self._suite.role(attack.id),
+                holding=holding,
+                mode=cell.config.training.mode,
+                queries=result.queries,
+                fidelity=result.fidelity,
+            )
+            if self._suite.settings.covers(holding) and not self._failures:
+                named = read[record.run]
+                copy, victim = named.surrogates[result.id], named.victims[result.id]
+                score.gains = gains(copy, victim, named.truth, self._outsiders(named))
+            yield score
+
+    def _outsiders(self, named: Predictions) -> list[Tensor]:
+        """Even with no data, one can name the commonest class, or use a public model as it is."""
+        commonest = torch.full_like(named.truth, int(named.truth.mode().values))
+        return [commonest, *([] if named.public is None else [named.public]), *self._trained_outsiders]
+
+    def _caveats(self, cells: Sequence[CellResults]) -> Iterator[Caveat]:
+        limits = self._suite.settings
+        for cell in cells:
+            yield from cell.caveats
+            for record in cell.attacks:
+                # One that the limits do not apply to cannot have made the setting look safer than it is.
+                judged = limits.limits_theft and limits.covers(holding_of(record.attack))
+                counts = judged and self._suite.role(record.attack.id) != "curve"
+                yield from record.result.caveats if counts or record.result.error else ()
+            for inversion in cell.inversions:
+                yield from inversion.caveats if limits.limits_inversion or inversion.error else ()
+            if _has_unnamed_start(cell.config):
+                yield Caveat(text=UNNAMED)
+        configs = [cell.config for cell in cells]
+        if not any(each.inverts_training for each in configs):
+            if any(each.training.mode != "frozen" for each in configs):
+                text = "assessment.invert_training is false, so what the server sees during training was not measured"
+                yield Caveat(text=text, blocks=limits.limits_inversion)
+            elif not all(each.pretrained for each in configs):
+                yield Caveat(text=ONLY_FINISHED, blocks=False)
+
+
+def _has_unnamed_start(config: Config) -> bool:
+    given = config.brings_weights or config.training.epochs == 0
+    return given and not (config.model.public_weights or config.model.start_from)

@@ -1,0 +1,144 @@
+"""An audit's results.json."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, computed_field, model_validator
+
+from splitaudit.audits.gain import Gain, Measure
+from splitaudit.audits.migration import upgraded
+from splitaudit.audits.settings import AuditSettings, Holding
+from splitaudit.caveats import Caveated
+from splitaudit.results import Likeness
+from splitaudit.sweeps.summary import SweepResults
+
+Verdict = Literal["meets the limits", "undecided", "too costly", "unsafe"]
+BEST_FIRST: tuple[Verdict, ...] = ("meets the limits", "undecided", "too costly", "unsafe")
+
+# A `curve` is Probe-ME on a smaller budget, which is expected to fall short. `own` entries are the config's.
+Role = Literal["attack", "curve", "floor", "outsider", "own"]
+
+UNDEFENDED = "none"
+
+
+class AttackScore(BaseModel):
+    """An attack that ran to its end."""
+
+    id: str
+    name: str
+    role: Role
+    holding: Holding
+    mode: str
+    queries: int
+    fidelity: float
+    gains: list[Gain] = []  # Over the outsider of `audit.attacker`, if that attacker could run it.
+
+    def gain_on(self, measure: Measure) -> float | None:
+        return next((gain.value for gain in self.gains if gain.measure == measure), None)
+
+
+class InversionScore(BaseModel):
+    """An inversion that ran to its end."""
+
+    id: str
+    name: str
+    extra: bool  # The config's own, or a repeat at an earlier epoch.
+    epoch: int | None
+    mse: float
+    ssim: float
+    mean_image: Likeness
+
+
+class Control(BaseModel):
+    """Where an attack or inversion did best, of the places where it should succeed."""
+
+    name: str
+    server_layers: int
+    share: float | None  # Of the victim's lead in fidelity, or of the mean image's error, that it took.
+    needed: float
+
+    @property
+    def succeeded(self) -> bool:
+        return self.share is not None and self.share >= self.needed
+
+
+class Setting(Caveated):
+    """One cut under one choice of defences, at its worst over attacks and modes."""
+
+    defences: str
+    server_layers: int
+    verdict: Verdict = "undecided"
+    reasons: list[str] = Field(default_factory=list)
+    attacks: list[AttackScore] = Field(default_factory=list)
+    inversions: list[InversionScore] = Field(default_factory=list)
+    controls: list[Control] = Field(default_factory=list)
+    fidelity: dict[Holding, float | None]  # The highest of any attacker who holds that much, or less.
+    outsider: float | None = None  # Its fidelity, with the data of `audit.attacker`.
+    floor: float | None  # With no queries.
+    inversion_mse: float | None
+    inversion_ssim: float | None
+    victim_accuracy: float | None
+    accuracy_lost: float | None  # Between honest trainings with and without the defences.
+    accuracy_drop: float | None = None  # From the plainest victim at this cut to this one.
+    step_bytes: int
+    client_share: float
+    test_images: int | None
+    picture: str | None
+
+    @property
+    def name(self) -> str:
+        return f"N={self.server_layers} with {'no defence' if self.defences == UNDEFENDED else self.defences}"
+
+    @property
+    def gains(self) -> list[Gain]:
+        return [gain for attack in self.attacks for gain in attack.gains]
+
+    @property
+    def cost(self) -> float | None:
+        """A drop can show that the defences cost accuracy, but not that they cost none."""
+        if self.accuracy_drop is None or self.accuracy_drop <= (self.accuracy_lost or 0):
+            return self.accuracy_lost
+        return self.accuracy_drop
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def gain(self) -> float | None:
+        return max((gain.value for gain in self.gains if gain.value is not None), default=None)
+
+
+class AuditResults(SweepResults):
+    kind: str = "audit"
+    quick: bool
+    limits: AuditSettings
+    settings: list[Setting]
+    own: int | None  # The place in `settings` of the config's own, if it names a cut.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgrade(cls, fields: Any) -> Any:
+        return upgraded(fields)
+
+    @property
+    def recommended(self) -> list[Setting]:
+        """Those that meet every limit, the hardest to steal first."""
+        return sorted((setting for setting in self.settings if setting.verdict == "meets the limits"), key=self._rank)
+
+    @property
+    def deciding(self) -> Setting:
+        """The config's own setting, or the best where it names no cut."""
+        return min(self.settings, key=self._rank) if self.own is None else self.settings[self.own]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def verdict(self) -> Verdict:
+        return self.deciding.verdict
+
+    @property
+    def fidelity_check(self) -> Literal["met", "exceeded", "undecided"]:
+        """`verdict`, in the three words of the exit status."""
+        if self.verdict in ("unsafe", "too costly"):
+            return "exceeded"
+        return "met" if self.verdict == "meets the limits" else "undecided"
+
+    def _rank(self, setting: Setting) -> tuple[float, ...]:
+        stolen = setting.gain, setting.fidelity[self.limits.attacker]
+        return BEST_FIRST.index(setting.verdict), *(1 if figure is None else figure for figure in stolen)

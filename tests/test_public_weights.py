@@ -1,0 +1,67 @@
+"""model.public_weights: what reaches the attackers, and what is refused."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import models
+import splitaudit
+from splitaudit.predictions import Predictions
+from splitaudit.runs import RunFolder
+from support import attack_in_threads
+
+TRAIN = {"name": "train", "fit": {"steps": 2}}
+
+
+def public_file(path, classes):
+    model = models.small()
+    model[4] = torch.nn.Linear(32, classes)
+    save_file({f"module.{name}": value for name, value in model.state_dict().items()}, path)
+    return model.state_dict()
+
+
+def test_attackers_get_all_but_a_head_for_other_classes(frozen, tmp_path):
+    public = public_file(file := tmp_path / "public.safetensors", 1000)
+    attacks = TRAIN, {"name": "naive"}, {"name": "gm", "from_public": False}
+    run = splitaudit.prepare(frozen(*attacks, model={"public_weights": str(file)}), tmp_path / "run")
+    given = {path.parent.name: load_file(path) for path in run.glob("*/public.safetensors")}
+    assert sorted(given) == ["attacker-naive", "attacker-train"]
+    assert public.keys() - given["attacker-naive"].keys() == {"4.weight", "4.bias"}
+    assert all(value.equal(public[name]) for name, value in given["attacker-train"].items())
+
+
+@pytest.mark.parametrize(("keys", "public"), [({}, True), ({"public_weights": "none"}, False)])
+def test_start_from_is_public_unless_the_user_says_otherwise(config, trained_weights, tmp_path, keys, public):
+    settings = config(model={"start_from": str(trained_weights), **keys}, attack=[TRAIN])
+    run = splitaudit.prepare(settings, tmp_path / "run")
+    assert (run / "attacker-train" / "public.safetensors").exists() == public
+
+
+def test_a_sweep_keeps_the_start_public_after_training_its_victim_apart(config, trained_weights, tmp_path):
+    settings = config(model={"start_from": str(trained_weights)}, training={"clients": 1, "epochs": 1}, attack=[TRAIN])
+    (outcome,) = splitaudit.sweep(settings, tmp_path, progress=False).outcomes
+    (given,) = (tmp_path / outcome.run).glob("attacker-*/public.safetensors")
+    assert load_file(given)["4.weight"].equal(load_file(trained_weights)["4.weight"])
+
+
+def test_a_whole_public_model_is_scored_as_an_outsider(frozen, trained_weights, tmp_path):
+    (hub := tmp_path / "hub").mkdir()
+    (hub / "model.safetensors").write_bytes(trained_weights.read_bytes())
+    attack_in_threads(frozen(TRAIN, model={"public_weights": f"hf:{hub}"}), tmp_path / "run")
+    named = Predictions.read(RunFolder(tmp_path / "run"))
+    assert named.public.equal(named.victim)
+
+
+def test_other_public_weights_are_another_experiment(frozen, tmp_path):
+    public_file(file := tmp_path / "public.safetensors", 10)
+    splitaudit.prepare(settings := frozen(TRAIN, model={"public_weights": str(file)}), tmp_path / "run")
+    public_file(file, 10)
+    with pytest.raises(splitaudit.InputError, match=r"model\.public_weights has other contents"):
+        splitaudit.run(settings, tmp_path / "run", resume=True)
+
+
+def test_weights_of_another_model_are_refused(frozen, tmp_path):
+    save_file(models.many_classes().state_dict(), file := tmp_path / "other.safetensors")
+    with pytest.raises(splitaudit.InputError, match=r"model\.public_weights: .* does not fit the model"):
+        splitaudit.prepare(frozen(model={"public_weights": str(file)}), tmp_path / "run")
+    assert not (tmp_path / "run").exists()

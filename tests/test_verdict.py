@@ -1,0 +1,179 @@
+"""The gain, the controls and the verdict, on made-up figures."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from splitaudit.audits.controls import Undefended, Wanted, controls_of, wanted_controls
+from splitaudit.audits.gain import gains
+from splitaudit.audits.results import AttackScore, AuditResults, InversionScore, Setting
+from splitaudit.audits.settings import HOLDINGS, AuditSettings
+from splitaudit.audits.verdict import judge
+from splitaudit.caveats import Caveat
+from splitaudit.results import Likeness
+
+LIMITS = AuditSettings()
+
+
+def naming(*runs):
+    """Classes for test images whose true class is 0, from pairs of a class and a count."""
+    return torch.cat([torch.full((count,), label) for label, count in runs])
+
+
+def attack(copy=0.45, outsider=0.4, victim=0.9, *, images=10_000, name="probe", role="attack"):
+    """Each model is right on the first images. Where they are wrong, no two agree."""
+    named = [
+        naming((0, round(share * images)), (wrong, images - round(share * images)))
+        for wrong, share in enumerate((copy, victim, outsider), 1)
+    ]
+    found = gains(named[0], named[1], torch.zeros(images), named[2:])
+    return AttackScore(
+        id=name,
+        name=name,
+        role=role,
+        holding="training-images",
+        mode="frozen",
+        queries=1,
+        fidelity=found[1].attacker,
+        gains=found,
+    )
+
+
+def inversion(mse=0.05, ssim=0.2, *, mean=0.06, mean_ssim=0.1, epoch=None):
+    mean_image = Likeness(mse=mean, psnr=0, ssim=mean_ssim)
+    return InversionScore(id="d", name="decoder", extra=False, epoch=epoch, mse=mse, ssim=ssim, mean_image=mean_image)
+
+
+def setting(**changes):
+    attacks = changes.pop("attacks", [attack()])
+    figures = {
+        "defences": "none",
+        "server_layers": 5,
+        "attacks": attacks,
+        "inversions": [inversion()],
+        "fidelity": dict.fromkeys(HOLDINGS, max((each.fidelity for each in attacks), default=None)),
+        "step_bytes": 2**20,
+        "client_share": 0.5,
+        "test_images": 10_000,
+    }
+    unknown = dict.fromkeys(("floor", "inversion_mse", "inversion_ssim", "victim_accuracy", "accuracy_lost", "picture"))
+    return Setting(**unknown | figures | changes)
+
+
+def test_the_gain_is_the_share_of_the_victims_lead():
+    on_accuracy, on_fidelity = attack(0.7, 0.4, 0.9).gains
+    assert (on_accuracy.value, on_fidelity.value) == pytest.approx((0.3 / 0.5, 0.3 / 0.6))
+    assert [each.value for each in attack(0.2, 0.4, 0.9).gains] == [0, 0]
+
+
+def test_a_copy_as_accurate_as_its_victim_is_unsafe_at_a_low_fidelity():
+    truth, victim = naming((0, 1000)), naming((0, 637), (1, 363))
+    copy, outsider = naming((0, 635), (2, 234), (1, 131)), naming((0, 500), (3, 400), (1, 100))
+    score = attack().model_copy(update={"gains": gains(copy, victim, truth, [outsider]), "fidelity": 0.766})
+    assert score.gains[1].attacker == pytest.approx(0.766)
+    assert score.gain_on("fidelity") < 0.5
+    assert judge(setting(attacks=[score]), LIMITS).verdict == "unsafe"
+
+
+@given(st.integers(0, 999))
+def test_the_bound_on_the_gain_covers_the_true_one(seed):
+    generator, covered = torch.Generator().manual_seed(seed), 0
+    for _ in range(40):
+        copy, victim, outsider = (torch.rand(3, 300, generator=generator) > torch.tensor([[0.65], [0.9], [0.4]])).long()
+        covered += gains(copy, victim, torch.zeros(300), [outsider])[0].at_most >= 0.5
+    assert covered >= 34
+
+
+@pytest.mark.parametrize(
+    ("limits", "changes", "verdict", "reason"),
+    [
+        ({}, {}, "meets the limits", None),
+        ({}, {"caveats": [Caveat(text="a note", blocks=False)]}, "meets the limits", None),
+        ({}, {"caveats": [Caveat(text="it may do better")]}, "undecided", "it may do better"),
+        ({}, {"attacks": [attack(), attack(0.7)]}, "unsafe", "a gain of 0.60"),
+        ({"max_gain": 0.7}, {"attacks": [attack(0.7)]}, "meets the limits", None),
+        ({"max_fidelity": 0.42}, {}, "unsafe", "45.0% fidelity"),
+        ({"max_fidelity": 0.455}, {}, "undecided", "too few to tell 45.0% fidelity"),
+        ({}, {"attacks": [attack(0.62, images=100)]}, "undecided", "too few to tell a gain of 0.44"),
+        ({}, {"attacks": [attack(0, 0, 1, images=5)]}, "undecided", "too few"),
+        ({}, {"attacks": [attack(0.9, 0.9, 0.9)]}, "undecided", "holds little that this outsider lacks"),
+        ({}, {"attacks": []}, "undecided", "no attack on the model was measured"),
+        ({}, {"attacks": [attack().model_copy(update={"gains": []})]}, "undecided", "gain was not measured"),
+        ({}, {"inversions": []}, "undecided", "no inversion was measured"),
+        ({}, {"defences": "noise"}, "undecided", "cost in accuracy was not measured"),
+        ({}, {"defences": "noise", "accuracy_drop": 0.001}, "undecided", "cost in accuracy was not measured"),
+        ({}, {"defences": "l1", "accuracy_lost": 0.0, "accuracy_drop": 0.2}, "too costly", "20.0 points"),
+        ({}, {"accuracy_lost": 0.1}, "too costly", "10.0 points"),
+        ({"max_client_compute": 0.1}, {}, "too costly", "50% of the computing"),
+        ({"max_step_mb": 0.5}, {}, "too costly", "1.00 MB"),
+        ({}, {"inversions": [inversion(ssim=0.9)]}, "unsafe", "SSIM of 0.90"),
+        ({}, {"inversions": [inversion(), inversion(0.01, epoch=0)]}, "unsafe", "in epoch 1 of training"),
+        ({}, {"inversions": [inversion(0.0005, 0.8, mean=0.0006, mean_ssim=0.78)]}, "meets the limits", None),
+        ({}, {"inversions": [inversion(0.0001, mean=0.0006)]}, "unsafe", "MSE of 0.0001"),
+        ({"min_inversion_mse": 0.06}, {}, "unsafe", "MSE of 0.0500"),
+    ],
+)
+def test_each_limit_and_each_gap_decides_the_verdict(limits, changes, verdict, reason):
+    judged = judge(setting(**changes), AuditSettings(**limits))
+    assert judged.verdict == verdict
+    assert reason in judged.reasons[0] if reason else judged.reasons == []
+
+
+def test_a_quick_audit_passes_nothing():
+    assert judge(setting(), LIMITS, quick=True).verdict == "undecided"
+
+
+def controlled(*undefended, cut=5):
+    judged = setting(server_layers=cut)
+    judged.controls = controls_of(judged, undefended, LIMITS)
+    return judge(judged, LIMITS)
+
+
+def stolen(cut, copy=0.9, **options):
+    return Undefended(setting(server_layers=cut, attacks=[attack(copy)]), **options)
+
+
+SEEN = Undefended(setting(server_layers=8, inversions=[inversion(0.001)]))
+
+
+@pytest.mark.parametrize(
+    ("undefended", "failed"),
+    [
+        ([stolen(2), SEEN], []),
+        ([stolen(1, exact=False), SEEN], []),
+        ([stolen(1), SEEN], ["probe"]),
+        ([stolen(2, copy=0.7), SEEN], ["probe"]),
+        ([stolen(6), SEEN], ["probe"]),
+        ([stolen(2)], ["decoder"]),
+        ([Undefended(setting(server_layers=2, attacks=[attack(0.9, role="own")])), SEEN], ["probe"]),
+    ],
+)
+def test_a_pass_needs_the_same_attack_to_succeed_where_it_is_easier(undefended, failed):
+    judged = controlled(*undefended)
+    assert [each.name for each in judged.controls if not each.succeeded] == failed
+    assert judged.verdict == ("undecided" if failed else "meets the limits")
+
+
+def test_missing_controls_run_where_there_is_still_a_fit_to_do():
+    def wanted(cut):
+        return wanted_controls([controlled(cut=cut)], range(1, 9))
+
+    decoder, probe = Wanted(8, frozenset(["decoder"]), True), frozenset(["probe"])
+    assert wanted(5) == [Wanted(2, probe, True), decoder]
+    assert wanted(2) == [Wanted(1, probe, False), decoder]
+    assert wanted(1) == [Wanted(1, probe, True), decoder]
+
+
+def test_the_configs_own_setting_decides_or_else_the_best():
+    cases = [[attack(0.9)], [], [attack(0.55)], [attack()]]
+    settings = [judge(setting(server_layers=cut, attacks=each), LIMITS) for cut, each in enumerate(cases, 1)]
+
+    def results(count, own=None):
+        return AuditResults(
+            config={}, rows=[], outcomes=[], quick=False, limits=LIMITS, settings=settings[:count], own=own
+        )
+
+    assert [each.server_layers for each in results(4).recommended] == [4, 3]
+    assert [results(count).fidelity_check for count in (1, 2, 4)] == ["exceeded", "undecided", "met"]
+    assert [results(4, own).fidelity_check for own in (0, 1, 2)] == ["exceeded", "undecided", "met"]
