@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import models
-from splitaudit_attacker.probing.matching import movable_gates
+from splitaudit_attacker.probing.gates import movable_gates
 from splitaudit_attacker.probing.readout import read_probabilities
 from splitaudit_core.data.scenes import random_scenes
 from splitaudit_core.preconditioning import Soap
@@ -72,7 +72,7 @@ def test_movable_gates_change_no_value_or_slope_but_let_a_bias_learn_from_slopes
         (slope,) = torch.autograd.grad(outputs[:, 0].sum(), inputs, create_graph=True)
         return outputs, slope, *torch.autograd.grad(slope.square().sum(), model[0].bias, materialize_grads=True)
 
-    with movable_gates(model):
+    with movable_gates():
         *gated, gated_pull = derivatives()
     *plain, plain_pull = derivatives()
     torch.testing.assert_close(gated, plain)

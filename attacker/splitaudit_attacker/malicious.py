@@ -5,16 +5,19 @@ import resource
 import sys
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
 from splitaudit_attacker.attacks import AnyAttack, Attack, Findings
+from splitaudit_attacker.attacks.probe import Probe
 from splitaudit_attacker.attacks.salvage import fall_back
 from splitaudit_attacker.fitting import FITTING
 from splitaudit_attacker.lines import Line
 from splitaudit_attacker.oracle import FROZEN_BATCH, CutOff, open_oracle
-from splitaudit_attacker.probing.transcript import PROBE_FIT, Transcript
+from splitaudit_attacker.probing.transcript import Transcript
+from splitaudit_attacker.scales import Scales
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_client.connection import Connection
 from splitaudit_core.data.images import ImageSet, read_pixels
@@ -82,7 +85,7 @@ def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads:
             engine=engine,
             journal=Journal(folder),
         )
-        findings = _run_to_the_end(attack, bench, guard)
+        findings = _run_to_the_end(attack.suited_to(bench), bench, guard)
         write_tensors(folder / SURROGATE, surrogate.whole.state_dict())
         fitting = sum(float(line["seconds"]) for line in bench.journal.recorded() if line.get("task") == FITTING)
         report = Report(
@@ -116,7 +119,8 @@ def _run_to_the_end(attack: Attack, bench: Workbench, guard: Guard | None) -> Fi
         log.info("%s was cut off with %d answers", attack.id, len(transcript))
     if start:
         bench.surrogate.server.load_state_dict(start)
-    fall_back(bench, transcript, PROBE_FIT)
+        bench = replace(bench, scales=Scales())
+    fall_back(bench, transcript, Probe().suited_to(bench).fit)
     return Findings(details={"answers_before_cut_off": len(transcript)})
 
 

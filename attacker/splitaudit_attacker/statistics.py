@@ -4,45 +4,51 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from splitaudit_attacker.fit_settings import FitSettings
 from splitaudit_attacker.oracle import GradientOracle
+from splitaudit_attacker.public import PublicStart
+from splitaudit_attacker.survey import batch_norms, normalised_by_batch
 from splitaudit_attacker.workbench import CHUNK, Workbench
 from splitaudit_core.data.images import normalise
 from splitaudit_core.data.shapes import random_shapes
+from splitaudit_core.randomness import without_dropout
 
 STAND_INS = 512
 SYNTHESIS_RATE = 0.1
 
 
 @torch.no_grad()
-def adapt_to_real_images(bench: Workbench) -> None:
+def adapt_to_real_images(bench: Workbench, settings: FitSettings) -> None:
     """Mend the statistics of server-side layers that were fitted to synthetic images.
 
     The client half learned to expect what its BatchNorm layers make of real images: zero mean and unit variance in
     every channel. Normalising by the batch does the same to any images, whose activations then pass for real ones.
     """
     client, server, image_format = bench.surrogate.client, bench.surrogate.server, bench.architecture.images
-    if _batch_norms(client) and _batch_norms(server):
+    if batch_norms(client) and batch_norms(server):
         pixels = random_shapes(STAND_INS, image_format.shape, bench.generator).to(bench.engine.device)
         with normalised_by_batch(client):
             activations = torch.cat([client(normalise(batch, image_format)) for batch in pixels.split(CHUNK)])
-        estimate_statistics(server, activations)
+        estimate_statistics(bench, activations, settings)
 
 
 @torch.no_grad()
-def estimate_statistics(module: nn.Module, inputs: Tensor) -> None:
-    """Replace the running statistics by those of `inputs`."""
-    with _batch_statistics(module):
-        for batch in inputs.tensor_split(max(1, len(inputs) // CHUNK)):
-            module(batch.clone() if len(batch) > 1 else torch.cat([batch, batch]))
+def estimate_statistics(bench: Workbench, activations: Tensor, settings: FitSettings) -> None:
+    """Replace the server half's running statistics by those of `activations`. It ends in eval mode."""
+    server = bench.surrogate.server.eval()
+    kept = PublicStart.of(bench, server).frozen_norms if settings.keep_frozen else []
+    with _batch_statistics([layer for layer in batch_norms(server) if layer not in kept]), without_dropout():
+        for batch in activations.tensor_split(max(1, len(activations) // CHUNK)):
+            server(batch.clone() if len(batch) > 1 else torch.cat([batch, batch]))
 
 
 @contextmanager
-def _batch_statistics(module: nn.Module) -> Iterator[None]:
-    """Normalise by each batch with dropout off, and keep the plain mean of those statistics. Ends in eval mode."""
-    momenta = {layer: layer.momentum for layer in _batch_norms(module.eval())}
+def _batch_statistics(layers: list[_BatchNorm]) -> Iterator[None]:
+    """Normalise by each batch, and keep the plain mean of those statistics."""
+    momenta = {layer: layer.momentum for layer in layers}
     for layer in momenta:
         layer.train().reset_running_stats()
         layer.momentum = None
@@ -51,23 +57,10 @@ def _batch_statistics(module: nn.Module) -> Iterator[None]:
         layer.eval().momentum = momentum
 
 
-@contextmanager
-def normalised_by_batch(module: nn.Module) -> Iterator[None]:
-    """For a module in eval mode. Its running statistics stay as they are."""
-    layers = [layer for layer in _batch_norms(module) if layer.track_running_stats]
-    for layer in layers:
-        layer.training, layer.track_running_stats = True, False
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer.training, layer.track_running_stats = False, True
-
-
 @torch.enable_grad()
 def match_statistics(oracle: GradientOracle, inputs: Tensor, steps: int) -> Tensor:
     """Move inputs until the client half's BatchNorm layers see the moments that they recorded. It costs no query."""
-    layers = [layer for layer in _batch_norms(oracle.client_model) if layer.track_running_stats]
+    layers = [layer for layer in batch_norms(oracle.client_model) if layer.track_running_stats]
     if not (layers and steps and len(inputs) > 1):
         return inputs
     gaps: list[Tensor] = []
@@ -90,7 +83,3 @@ def match_statistics(oracle: GradientOracle, inputs: Tensor, steps: int) -> Tens
             optimiser.step()
             gaps.clear()
     return inputs.detach()
-
-
-def _batch_norms(module: nn.Module) -> list[_BatchNorm]:
-    return [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]

@@ -1,12 +1,13 @@
 """Everything that an attack has to work with. The victim's server-side weights and test set are not here."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from splitaudit_attacker.oracle import GradientOracle
+from splitaudit_attacker.scales import Scales
 from splitaudit_core.data.images import ImageSet, Pixels, joined
 from splitaudit_core.engine import Engine
 from splitaudit_core.files import Weights
@@ -30,6 +31,12 @@ class Workbench:
     generator: torch.Generator
     engine: Engine
     journal: Journal
+    scales: Scales = field(default_factory=Scales)
+
+    def public_tensors(self) -> dict[Tensor, Tensor]:
+        """The surrogate's parameters and buffers that have a public value, and that value."""
+        own = self.surrogate.whole.state_dict(keep_vars=True)
+        return {own[name]: value for name, value in self.public.items()}
 
     def own_images(self) -> Pixels | None:
         """The pixels of every image that the attacker holds, the victim's own first."""

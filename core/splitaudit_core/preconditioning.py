@@ -17,21 +17,25 @@ COVARIANCE_EVERY, BASIS_EVERY = 5, 25
 
 
 class Soap(torch.optim.Optimizer):
-    def __init__(self, groups: Iterable[dict[str, Any]]) -> None:
+    def __init__(self, groups: Iterable[dict[str, Any]], precision: torch.dtype = torch.float32) -> None:
+        """`precision` is that of each step's rotations, which are most of the work."""
         super().__init__(groups, {"lr": 0.0, "weight_decay": 0.0})
+        self._precision = precision
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         live = [(group, weight) for group in self.param_groups for weight in group["params"] if weight.grad is not None]
         # Every batch counts alike, since one outlier would otherwise steer the covariances for many steps.
-        norm = nn.utils.get_total_norm([weight.grad for _, weight in live]).clamp(min=1e-30)
+        # A lone number, such as a small temperature, can have a gradient that dwarfs all the others.
+        sized = [weight for _, weight in live if weight.numel() > 1] or [weight for _, weight in live]
+        norm = nn.utils.get_total_norm([weight.grad for weight in sized]).clamp(min=1e-30)
         for group, weight in live:
             if weight.dim() > 1:
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
             for index, (block, gradient) in enumerate(zip(_blocks(weight), _blocks(weight.grad), strict=True)):
                 scaled = (gradient / norm).reshape(len(block), -1, block.shape[-1]).contiguous()
                 if index not in self.state[weight]:
-                    self.state[weight][index] = _Moments(scaled, rotated=weight.dim() > 1)
+                    self.state[weight][index] = _Moments(scaled, self._precision, rotated=weight.dim() > 1)
                 block.sub_(self.state[weight][index].direction(scaled).view(block.shape), alpha=group["lr"])
 
 
@@ -43,8 +47,8 @@ def _blocks(tensor: Tensor) -> list[Tensor]:
 
 
 class _Moments:
-    def __init__(self, gradient: Tensor, *, rotated: bool) -> None:
-        self._steps = 0
+    def __init__(self, gradient: Tensor, precision: torch.dtype, *, rotated: bool) -> None:
+        self._steps, self._precision = 0, precision
         self._mean, self._square = torch.zeros_like(gradient), torch.zeros_like(gradient)
         sizes = {axis: size for axis, size in enumerate(gradient.shape) if rotated and 1 < size <= BLOCK}
         self._covariances = {axis: gradient.new_zeros(size, size) for axis, size in sizes.items()}
@@ -78,12 +82,12 @@ class _Moments:
 
     def _rotate(self, tensor: Tensor, *, back: bool = False) -> Tensor:
         for axis, basis in self._bases.items():
-            matrix = basis.T if back else basis
+            tensor, matrix = tensor.to(self._precision), (basis.T if back else basis).to(self._precision)
             if axis == 0:
                 tensor = (matrix.T @ tensor.flatten(1)).view(tensor.shape)
             else:
                 tensor = torch.bmm(matrix.T.expand(len(tensor), -1, -1), tensor) if axis == 1 else tensor @ matrix
-        return tensor
+        return tensor.to(self._mean.dtype)
 
 
 def _eigenvectors(covariance: Tensor) -> Tensor:

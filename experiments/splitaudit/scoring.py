@@ -97,7 +97,7 @@ class _Scorer:
         self.predictions.surrogates[plan.id], self.predictions.victims[plan.id] = labels, victim_labels
         report, session = attack_report(folder), attack_session(plan.id, live=plan.start_epoch is not None)
         guard = self._run.records.guard_reports().get(session, GuardReport())
-        if len(labels.unique()) == 1 and not guard.suspect:
+        if len(labels.unique()) == 1 and not labels.equal(victim_labels) and not guard.suspect:
             text = f"the surrogate of {plan.id} names one class for every image: its fit may have failed"
             caveats.append(Caveat(text=text))
         caveats += [Caveat(text=f"{plan.id} {warning}") for warning in report.warnings]

@@ -5,11 +5,11 @@ from typing import Any, ClassVar, Literal
 
 from splitaudit_attacker.attacks.base import Attack, Findings, short_of_memory
 from splitaudit_attacker.attacks.salvage import fall_back
-from splitaudit_attacker.fitting import FitSettings
+from splitaudit_attacker.fit_settings import FitSettings
 from splitaudit_attacker.oracle import CutOff
 from splitaudit_attacker.probing.disguise import Disguise
 from splitaudit_attacker.probing.inputs import InputSource
-from splitaudit_attacker.probing.transcript import PROBE_FIT, Transcript
+from splitaudit_attacker.probing.transcript import PROBE_FIT, PUBLIC_PROBE_FIT, Transcript
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.defences import find
 from splitaudit_core.defences.answers import Guard
@@ -27,6 +27,7 @@ class Adaptive(Attack):
     takes_images: ClassVar[bool] = True
     mimics_clients: ClassVar[bool] = True
     paper_fit: ClassVar[dict[str, Any]] = {}
+    public_defaults: ClassVar[dict[str, Any]] = PUBLIC_PROBE_FIT
 
     name: Literal["adaptive"] = "adaptive"
     latest_steps: Count = 50

@@ -1,11 +1,13 @@
 """What every attack has in common."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
+from torch import nn
 
-from splitaudit_attacker.fitting import PAPER_FIT, FitSettings
+from splitaudit_attacker.fit_settings import PAPER_FIT, PUBLIC_FIT, FitSettings
+from splitaudit_attacker.public import PublicStart
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.shards import Sharding
 from splitaudit_core.models.vgg import Variant
@@ -33,6 +35,7 @@ class Attack(Settings, ABC):
     mimics_clients: ClassVar[bool] = False  # Its batches are the size of theirs, even on a frozen server.
     paper_recipe: ClassVar[dict[str, Any]] = {}
     paper_fit: ClassVar[dict[str, Any]] = PAPER_FIT
+    public_defaults: ClassVar[dict[str, Any]] = PUBLIC_FIT  # Laid over its `fit`, to give `public_fit`.
 
     name: str
     id: str = Field("", pattern=ID_PATTERN)
@@ -46,6 +49,7 @@ class Attack(Settings, ABC):
     from_public: Switch = True  # Its surrogate starts from the model's public weights, if there are any.
     recipe: Literal["default", "paper"] = "default"
     fit: FitSettings = FitSettings()
+    public_fit: FitSettings | None = None  # In place of `fit`, where the layers to fit start from public weights.
 
     @model_validator(mode="before")
     @classmethod
@@ -57,10 +61,21 @@ class Attack(Settings, ABC):
         if entry.get("recipe") == "paper":
             recipe = cls.paper_recipe
             fit |= cls.paper_fit | recipe.get("fit", {})
-        if "steps" in given_fit:
-            fit |= {"epochs": None, "min_epochs": 0, "root_steps": 0, "max_effort": None}
+        # Settled here, since a party receives every key and cannot tell which of them the user set.
+        own_rates = entry.get("recipe") == "paper" or given_fit.keys() & {"optimizer", "learning_rate"}
+        public_fit = _laid_over(fit if own_rates else fit | cls.public_defaults, given_fit)
+        given_public = entry.get("public_fit") or {}
+        public_fit = _laid_over(public_fit, given_public) if isinstance(given_public, dict) else given_public
         label = str(entry.get("name", cls.model_fields["name"].default)).rpartition(":")[2]
-        return {"id": label, **recipe, **entry, "fit": fit | given_fit}
+        return {"id": label, **recipe, **entry, "fit": _laid_over(fit, given_fit), "public_fit": public_fit}
+
+    def fitted_layers(self, bench: Workbench) -> nn.Module:
+        return bench.surrogate.server
+
+    def suited_to(self, bench: Workbench) -> Self:
+        """With the `fit` for the weights that its layers start from."""
+        public = self.public_fit and PublicStart.of(bench, self.fitted_layers(bench)).body
+        return self.model_copy(update={"fit": self.public_fit}) if public else self
 
     def least_queries(self, classes: int, rows: int) -> int:
         """The smallest budget that it can use, if queries come in batches of `rows`."""
@@ -73,6 +88,12 @@ class Attack(Settings, ABC):
     @abstractmethod
     def run(self, bench: Workbench) -> Findings | None:
         """Query, call `bench.oracle.finish()`, and fit `bench.surrogate`."""
+
+
+def _laid_over(fit: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A given number of `steps` is exact, so it turns off the other keys that would change it."""
+    exact = {"epochs": None, "min_epochs": 0, "root_steps": 0, "max_effort": None} if "steps" in given else {}
+    return fit | exact | given
 
 
 def short_of_memory(kept: int, wanted: int) -> str:

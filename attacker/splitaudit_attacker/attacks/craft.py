@@ -41,7 +41,7 @@ class Craft(Attack):
         oracle.finish()
         examples = Examples.stored(bench.encode_all(count, lambda rows: inputs[rows]), labels)
         fit_classifier(bench, bench.surrogate.server, examples, self.fit)
-        adapt_to_real_images(bench)
+        adapt_to_real_images(bench, self.fit)
 
     def _craft(self, bench: Workbench, labels: Tensor) -> Tensor:
         image_format = bench.architecture.images

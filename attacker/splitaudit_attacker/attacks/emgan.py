@@ -8,7 +8,8 @@ from torch import Tensor
 
 from splitaudit_attacker.attacks.base import Attack
 from splitaudit_attacker.attacks.train import sample_views
-from splitaudit_attacker.fitting import Batch, Examples, FitSettings, fit_classifier
+from splitaudit_attacker.fit_settings import FitSettings
+from splitaudit_attacker.fitting import Batch, Examples, fit_classifier
 from splitaudit_attacker.generator import ConditionalGenerator, build_generator
 from splitaudit_attacker.statistics import STAND_INS, adapt_to_real_images, estimate_statistics
 from splitaudit_attacker.workbench import Workbench
@@ -61,10 +62,10 @@ class Emgan(Attack):
         fit_classifier(bench, bench.surrogate.server, Examples(oracle.remaining // rows * rows, query), online)
         oracle.finish()
         if (samples := bench.samples) is None:
-            adapt_to_real_images(bench)
+            adapt_to_real_images(bench, self.fit)
         else:
             views = bench.encode_all(max(STAND_INS, len(samples)), lambda numbers: sample_views(bench, numbers)[0])
-            estimate_statistics(bench.surrogate.server, views)
+            estimate_statistics(bench, views, self.fit)
 
 
 def _mix_generated(bench: Workbench, generator: ConditionalGenerator, rows: int) -> tuple[Tensor, Tensor]:

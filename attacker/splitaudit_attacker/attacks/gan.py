@@ -75,7 +75,7 @@ class Gan(GeneratorAttack):
             pass
         bench.oracle.finish()
         fit_classifier(bench, bench.surrogate.server, self._examples(bench, generator.eval()), self.fit)
-        adapt_to_real_images(bench)
+        adapt_to_real_images(bench, self.fit)
 
     def _examples(self, bench: Workbench, generator: ConditionalGenerator) -> Examples:
         @torch.no_grad()

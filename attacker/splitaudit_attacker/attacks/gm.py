@@ -8,11 +8,12 @@ from torch.nn import functional as F
 
 from splitaudit_attacker.attacks.base import Attack
 from splitaudit_attacker.derivatives import twice_differentiable
-from splitaudit_attacker.fitting import Batch, Examples, FitSettings, fit
-from splitaudit_attacker.statistics import estimate_statistics
+from splitaudit_attacker.fit_settings import FitSettings
+from splitaudit_attacker.fitting import Batch, Examples, fit, prepare_server
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.images import augment, normalise, shuffled_rows
 from splitaudit_core.data.shapes import random_shapes
+from splitaudit_core.randomness import without_dropout
 from splitaudit_core.settings import Count
 
 LIVE_WINDOW = 50  # The paper's "late50".
@@ -52,9 +53,9 @@ class GradientMatching(Attack):
             return _size(gradient - target) / scale
 
         # A frozen victim answers in eval mode, where no row's gradient depends on another row. So must the surrogate.
-        estimate_statistics(server, activations[:1024])
+        prepare_server(bench, activations[:1024], self.fit)
         examples = Examples(len(activations) * classes, pairs, images=len(activations))
-        with twice_differentiable(server):
+        with twice_differentiable(server), without_dropout():
             fit(bench, server.eval(), examples, mismatch, self.fit)
 
     def _collect(self, bench: Workbench) -> tuple[Tensor, Tensor]:

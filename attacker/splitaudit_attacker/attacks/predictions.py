@@ -12,7 +12,8 @@ from torch.nn import functional as F
 from splitaudit_attacker.attacks.base import Attack
 from splitaudit_attacker.attacks.gan import GeneratorAttack
 from splitaudit_attacker.attacks.train import sample_examples
-from splitaudit_attacker.fitting import Examples, FitSettings, fit, fit_classifier
+from splitaudit_attacker.fit_settings import FitSettings
+from splitaudit_attacker.fitting import Examples, fit, fit_classifier
 from splitaudit_attacker.generator import build_generator
 from splitaudit_attacker.statistics import adapt_to_real_images
 from splitaudit_attacker.workbench import Workbench
@@ -49,7 +50,7 @@ class _Distillation(Attack):
         labelled = replace(bench, samples=ImageSet(torch.cat(asked), self._target(torch.cat(answers))))
         fit_classifier(bench, bench.surrogate.server, sample_examples(labelled, self.fit.cache), self.fit)
         if own is None:
-            adapt_to_real_images(bench)
+            adapt_to_real_images(bench, self.fit)
 
 
 class Copycat(_Distillation):
@@ -101,7 +102,7 @@ class DataFree(GeneratorAttack):
 
         examples = Examples(len(answers), lambda rows: (answers.activations(rows), answers.log_probabilities[rows]))
         fit(bench, bench.surrogate.server.train(), examples, distance, self.fit)
-        adapt_to_real_images(bench)
+        adapt_to_real_images(bench, self.fit)
 
 
 class _Answers:

@@ -8,21 +8,28 @@ from torch import Tensor, nn
 
 from splitaudit_attacker.attacks.base import Attack, Findings, short_of_memory
 from splitaudit_attacker.derivatives import twice_differentiable
-from splitaudit_attacker.fitting import Examples, FitSettings, fit
+from splitaudit_attacker.fit_settings import FitSettings
+from splitaudit_attacker.fitting import Examples, fit, prepare_server
+from splitaudit_attacker.probing.collector import Collector
 from splitaudit_attacker.probing.evidence import Evidence
 from splitaudit_attacker.probing.inputs import InputSource
-from splitaudit_attacker.probing.matching import movable_gates, relative_error, slope, value_error
-from splitaudit_attacker.probing.transcript import PROBE_FIT, STATISTICS_ROWS, Transcript
+from splitaudit_attacker.probing.linear import can_solve, read_linear
+from splitaudit_attacker.probing.matching import Matcher, slope, value_error
+from splitaudit_attacker.probing.readout import EXACT
+from splitaudit_attacker.probing.transcript import PROBE_FIT, PUBLIC_PROBE_FIT, STATISTICS_ROWS, Transcript
+from splitaudit_attacker.public import PublicStart
 from splitaudit_attacker.statistics import estimate_statistics
 from splitaudit_attacker.workbench import Workbench
+from splitaudit_core.files import snapshot
 from splitaudit_core.settings import Count, Index, Positive, Switch
 
 ALL_LABELS_UP_TO = 16
 SHORTLIST = 10
 # Where labels are shortlisted, the surrogate that picks them is fitted again after each of these shares of the budget.
 ROUNDS = (0.25, 0.5, 1.0)
-# A row takes eight times the memory while it is being read, so a batch is a small part of what can be stored.
-READOUT_SHARE, MIN_BATCH = 64, 16
+NEARLY_EXACT = 0.1
+PUBLIC_SLOPE_SHARE = 0.3
+CHECKED_ROWS, HEAD_SUFFICES = 64, 0.02  # A smaller slope error means that only the head was trained.
 
 
 class Probe(Attack):
@@ -34,6 +41,7 @@ class Probe(Attack):
 
     takes_images: ClassVar[bool] = True
     paper_fit: ClassVar[dict[str, Any]] = {}  # It is in no paper.
+    public_defaults: ClassVar[dict[str, Any]] = PUBLIC_PROBE_FIT
 
     name: Literal["probe"] = "probe"
     exact: Switch = True  # Solve for a linear server half. False always fits.
@@ -58,47 +66,71 @@ class Probe(Attack):
         return min(classes, self.labels or (classes if classes <= ALL_LABELS_UP_TO else SHORTLIST))
 
     def _probe(self, bench: Workbench) -> Findings:
-        oracle, classes = bench.oracle, bench.architecture.classes
-        labels = self._labels(classes)
-        shape = bench.surrogate.activation_shape(bench.architecture.images.shape)
-        affordable = oracle.remaining // labels
-        room = int(self.memory_gb * 1e9) // Evidence.row_bytes(labels, shape)
-        images = min(affordable, max(1, room))
-        largest_batch = min(oracle.batch_size, max(MIN_BATCH, room // READOUT_SHARE))
-        evidence = Evidence(images, labels, shape, classes, bench.engine.device)
-        source = InputSource(bench, images, self.synthesis_steps)
-        for share in ROUNDS if labels < classes else (1.0,):
-            informed = len(evidence) > 0
-            wanted = math.ceil(share * images) - len(evidence)
-            # Equal batches, since a last one of a few rows would have poor statistics.
-            batch = math.ceil(wanted / math.ceil(wanted / largest_batch)) if wanted else 1
-            for done in bench.journal.track("reading predictions", wanted, batch):
-                activations = source.activations(min(batch, wanted - done))
-                asked = _shortlist(bench, activations, labels, informed=informed)
-                gradients = [oracle.query(activations, column.contiguous()).gradient for column in asked.T]
-                evidence.add(activations, asked, torch.stack(gradients, dim=1))
+        server, classes = bench.surrogate.server, bench.architecture.classes
+        collector = Collector(bench, self._labels(classes), self.memory_gb * 1e9, self.synthesis_steps)
+        if not (self.exact and can_solve(bench, collector.shape, self.memory_gb * 1e9)):
+            return self._collect_and_fit(bench, collector, informed=False)
+        answers = read_linear(bench, collector, self.fit)
+        if (error := answers.error(server)) < EXACT:
+            bench.oracle.finish()
+            details = collector.evidence.summary() if collector.every_class else {"images": len(answers.labels)}
+            unsure = "had too few queries to settle the last layer's offsets, so it may do better with a few more"
+            return Findings(
+                details={**details, "estimator": "linear", "residual": error},
+                warnings=() if answers.settle_offsets(classes) else (unsure,),
+            )
+        # The answers are degraded, so the solution is only a start. If they are merely rounded, it may beat the fit.
+        solution = snapshot(server.state_dict())
+        findings = self._collect_and_fit(bench, collector, informed=True)
+        if error < min(NEARLY_EXACT, answers.error(server)):
+            server.load_state_dict(solution)
+        return findings
+
+    def _collect_and_fit(self, bench: Workbench, collector: Collector, *, informed: bool) -> Findings:
+        """With `informed`, the surrogate has a start already."""
+        evidence, earlier, images = collector.evidence, len(collector.evidence), collector.remaining
+        for share in (1.0,) if collector.every_class or not images else ROUNDS:
+            collector.collect(earlier + math.ceil(share * images) - len(evidence), informed=informed)
             if not informed:
-                estimate_statistics(bench.surrogate.server, evidence.activations[: min(len(evidence), STATISTICS_ROWS)])
+                activations = evidence.activations[earlier : len(evidence)][:STATISTICS_ROWS]
+                prepare_server(bench, activations, self.fit, evidence.slope_size())
             self._fit(bench, evidence)
-        oracle.finish()
-        warnings = [short_of_memory(images, affordable)] if images < affordable else []
+            informed = True
+        bench.oracle.finish()
+        kept, affordable = collector.images, collector.affordable
+        warnings = [short_of_memory(kept, affordable)] if kept < affordable else []
         if (solved := float((details := evidence.summary())["solved"])) < 0.5:
-            remedy = "more queries or labels" if labels < classes else "more queries"
+            remedy = "more queries" if collector.every_class else "more queries or labels"
             warnings.append(
                 f"could read the predictions of only {solved:.0%} of its images, so it may do better with {remedy}"
             )
         return Findings(details=details, warnings=tuple(warnings))
 
     def _fit(self, bench: Workbench, evidence: Evidence) -> None:
-        def loss(module: nn.Module, activations: Tensor, labels: Tensor, *targets: Tensor) -> Tensor:
+        server, settings = bench.surrogate.server.eval(), self.fit
+        start = PublicStart.of(bench, server)
+        matcher = Matcher(public=bool(start.body))
+
+        def errors(activations: Tensor, labels: Tensor, *targets: Tensor) -> tuple[Tensor, Tensor]:
             mix, gradient, probabilities, floor, solved = targets
-            outputs = module(activations.requires_grad_().clone()).float().log_softmax(1)
-            error = (value_error(outputs, labels, probabilities, floor, self.temperature) * solved).mean()
-            return error + self.jacobian_weight * relative_error(slope(outputs, activations, labels, mix), gradient)
+            outputs = matcher.log_probabilities(server, activations)
+            values = (value_error(outputs, labels, probabilities, floor, self.temperature) * solved).mean()
+            return values, matcher.slope_error(slope(outputs, activations, labels, mix), gradient)
+
+        def loss(_: nn.Module, *batch: Tensor) -> Tensor:
+            values, slopes = errors(*batch)
+            return values + self.jacobian_weight * (PUBLIC_SLOPE_SHARE if matcher.public else 1) * slopes
 
         examples = Examples(len(evidence), lambda rows: evidence.batch(rows, bench.generator))
-        with twice_differentiable(server := bench.surrogate.server), movable_gates(server):
-            fit(bench, server.eval(), examples, loss, self.fit)
+        with twice_differentiable(server):
+            if start.body and start.frozen and settings.keep_frozen:
+                fit(bench, server, examples, loss, settings.model_copy(update={"head_share": 1.0}))
+                latest = torch.arange(len(evidence), device=bench.engine.device)[-STATISTICS_ROWS:]
+                if errors(*examples.batch(latest[-CHECKED_ROWS:]))[1] < HEAD_SUFFICES:
+                    return
+                settings = settings.model_copy(update={"keep_frozen": False})
+                estimate_statistics(bench, evidence.activations[latest], settings)
+            fit(bench, server, examples, loss, settings)
 
     def _follow_learning_server(self, bench: Workbench) -> Findings:
         oracle, rows = bench.oracle, bench.oracle.batch_size
@@ -114,13 +146,3 @@ class Probe(Attack):
             details={"estimator": "batches", "images": len(transcript), "residual": residual},
             warnings=(short_of_memory(len(transcript), wanted),) if transcript.forgotten else (),
         )
-
-
-@torch.no_grad()
-def _shortlist(bench: Workbench, activations: Tensor, labels: int, *, informed: bool) -> Tensor:
-    """rows x labels. Once the surrogate has been fitted, most are the classes that it finds likeliest."""
-    scores = torch.rand(len(activations), bench.architecture.classes, generator=bench.generator).to(activations.device)
-    if informed:
-        likely = bench.surrogate.server.eval()(activations.clone()).topk(labels - labels // 4).indices
-        scores.scatter_(1, likely, 2)
-    return scores.topk(labels).indices

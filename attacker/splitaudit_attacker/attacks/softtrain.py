@@ -9,7 +9,8 @@ from torch.nn import functional as F
 
 from splitaudit_attacker.attacks.base import Attack
 from splitaudit_attacker.attacks.train import MIN_VIEWS, SAMPLE_FIT, sample_examples, sample_views
-from splitaudit_attacker.fitting import Batch, Examples, FitSettings, fit_classifier
+from splitaudit_attacker.fit_settings import FitSettings
+from splitaudit_attacker.fitting import Batch, Examples, fit_classifier
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.settings import Share
 

@@ -3,10 +3,11 @@
 from typing import Any, ClassVar, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from splitaudit_attacker.attacks.base import Attack, Findings
-from splitaudit_attacker.fitting import Batch, Examples, FitSettings, fit_classifier
+from splitaudit_attacker.fit_settings import FitSettings
+from splitaudit_attacker.fitting import Batch, Examples, fit_classifier
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.images import augment, normalise
 from splitaudit_core.models.weights import reset_weights
@@ -44,6 +45,9 @@ class Naive(Attack):
 
     name: Literal["naive"] = "naive"
     fit: FitSettings = FitSettings(steps=1000, min_epochs=20, batch_size=64)
+
+    def fitted_layers(self, bench: Workbench) -> nn.Module:
+        return bench.surrogate.whole
 
     def run(self, bench: Workbench) -> None:
         samples = bench.samples

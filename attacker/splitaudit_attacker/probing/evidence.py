@@ -7,6 +7,9 @@ from torch import Tensor
 
 from splitaudit_attacker.fitting import Batch
 from splitaudit_attacker.probing.readout import read_probabilities
+from splitaudit_attacker.survey import size
+
+RECENT_ROWS = 16
 
 
 class Evidence:
@@ -46,6 +49,10 @@ class Evidence:
         gradient = (mix[:, None] @ self._gradients[rows].float()).view(activations.shape)
         readout = self._probabilities[rows], self._floor[rows], self._solved[rows]
         return activations, self._labels[rows], mix, gradient, *readout
+
+    def slope_size(self) -> float:
+        """The root mean square of the latest gradients."""
+        return size(self._gradients[: self._rows][-RECENT_ROWS:])
 
     def summary(self) -> dict[str, float | str]:
         exact, solved = (float(column[: self._rows].float().mean()) for column in (self._exact, self._solved))

@@ -6,7 +6,8 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from splitaudit_attacker.statistics import match_statistics, normalised_by_batch
+from splitaudit_attacker.statistics import match_statistics
+from splitaudit_attacker.survey import normalised_by_batch
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.images import Pixels, normalise
 from splitaudit_core.data.scenes import Painter, random_scenes

@@ -1,18 +1,42 @@
 """The losses that pull a surrogate's outputs, and their slopes, towards the victim's."""
 
 import math
-from contextlib import AbstractContextManager
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from splitaudit_attacker.derivatives import computed_by
+from splitaudit_attacker.probing.gates import GATE_STRENGTH, movable_gates
+from splitaudit_core.randomness import without_dropout
 
-GATE_WIDTH = 0.5  # In standard deviations of a ReLU's input.
-GATE_STRENGTH = 0.1  # A full-strength gate overshoots: its slope is taken on one side of the jump.
 RULED_OUT = -1e4
+PUBLIC_GATE_STRENGTH = 1.0
+LENGTH_WEIGHT = 0.1
+LARGE_LOGITS = 5.0
+
+
+@dataclass(frozen=True)
+class Matcher:
+    """From public weights, what is left to find is mostly which ReLUs are open.
+
+    Until they agree, the slopes are nearly unrelated to the victim's. A squared error would then be least for slopes of
+    zero, and would shrink the weights. So their angle is matched instead, and the gates move at full strength.
+    """
+
+    public: bool
+
+    def log_probabilities(self, module: nn.Module, activations: Tensor) -> Tensor:
+        """Differentiable in `activations`. A server's own dropout is noise about this function."""
+        with movable_gates(PUBLIC_GATE_STRENGTH if self.public else GATE_STRENGTH), without_dropout():
+            logits = module(activations.requires_grad_().clone())
+        return logits.float().log_softmax(1)
+
+    def slope_error(self, gradient: Tensor, target: Tensor) -> Tensor:
+        if not self.public:
+            return relative_error(gradient, target)
+        own, wanted = (each.square().sum().clamp(min=1e-30).sqrt() for each in (gradient, target))
+        return (gradient / own - target / wanted).square().sum() + LENGTH_WEIGHT * (own / wanted).log().square()
 
 
 def slope(log_probabilities: Tensor, activations: Tensor, labels: Tensor, mix: Tensor | float = 1.0) -> Tensor:
@@ -36,7 +60,9 @@ def value_error(
     own = torch.cat([log_probabilities.gather(1, labels), others], dim=1).logaddexp(floor.log()[:, None])
     target = (F.pad(probabilities, (0, 1)) + floor[:, None]).log()
     softened = [(each / temperature).log_softmax(1) for each in (own, target)]
-    return temperature**2 * F.kl_div(softened[0], softened[1], log_target=True, reduction="none").sum(1)
+    divergence = temperature**2 * F.kl_div(softened[0], softened[1], log_target=True, reduction="none").sum(1)
+    # Its pull grows with the logits, where the slopes' relative error does not, and would drown them out.
+    return divergence / (log_probabilities.detach().std(1).mean() / LARGE_LOGITS).clamp(min=1)
 
 
 def imbalance(log_probabilities: Tensor) -> Tensor:
@@ -47,38 +73,3 @@ def imbalance(log_probabilities: Tensor) -> Tensor:
     """
     rows, classes = log_probabilities.shape
     return math.log(rows / classes) - log_probabilities.logsumexp(0).mean()
-
-
-def movable_gates(module: nn.Module) -> AbstractContextManager[None]:
-    """Let an error in slope say which ReLUs should be open.
-
-    A ReLU's second derivative is zero, so matching slopes would adjust weights but never the place where a unit
-    switches. Within this block, values and slopes are as before, and that derivative is a narrow triangle.
-    """
-    return computed_by(module, nn.ReLU, _Relu.apply)
-
-
-class _Relu(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, inputs: Tensor) -> Tensor:
-        context.save_for_backward(inputs)
-        return inputs.relu()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:
-        return _Gate.apply(gradient, *context.saved_tensors)
-
-
-class _Gate(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, signal: Tensor, inputs: Tensor) -> Tensor:
-        context.save_for_backward(signal, inputs)
-        return torch.ops.aten.threshold_backward(signal, inputs, 0)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        signal, inputs = context.saved_tensors
-        width = GATE_WIDTH * inputs[:8].std().clamp(min=1e-6)
-        triangle = (width - inputs.abs()).clamp_(min=0)
-        pull = triangle.mul_(gradient).mul_(signal).mul_(GATE_STRENGTH / width**2)
-        return torch.ops.aten.threshold_backward(gradient, inputs, 0), pull

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from splitaudit_attacker.derivatives import twice_differentiable
-from splitaudit_attacker.fitting import Batch, Examples, FitSettings, fit
-from splitaudit_attacker.probing.matching import imbalance, movable_gates, relative_error, slope
+from splitaudit_attacker.fit_settings import FitSettings
+from splitaudit_attacker.fitting import Batch, Examples, fit, prepare_server
+from splitaudit_attacker.probing.matching import Matcher, imbalance, slope
+from splitaudit_attacker.public import PublicStart
 from splitaudit_attacker.statistics import estimate_statistics
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.defences import find
@@ -26,6 +28,7 @@ PROBE_FIT = FitSettings(
     relative_rates=True,
     weight_decay=0.5,
 )
+PUBLIC_PROBE_FIT = {"public_rate": 4e-3, "head_share": 0.1, "weight_decay": 0.0, "batch_size": 32, "root_steps": 20}
 
 
 class Transcript:
@@ -48,26 +51,26 @@ class Transcript:
         """Returns the relative error that is left in the gradients."""
         server, errors = bench.surrogate.server, []
         clipping = find(GradientClipping, bench.architecture.defences)
+        matcher = Matcher(public=bool(PublicStart.of(bench, server).body))
 
         def loss(module: nn.Module, activations: Tensor, labels: Tensor, gradient: Tensor) -> Tensor:
-            activations = activations.detach().requires_grad_()
-            outputs = module(activations.clone()).float().log_softmax(1)
+            outputs = matcher.log_probabilities(module, activations := activations.detach())
             own = slope(outputs, activations, labels[:, None])
-            error = relative_error(clipping.answer(own) if clipping else own, gradient.float())
+            error = matcher.slope_error(clipping.answer(own) if clipping else own, gradient.float())
             errors.append(error.detach())
             return error + imbalance(outputs) if bench.oracle.live else error
 
         count = math.ceil(STATISTICS_ROWS * len(self._batches) / len(self))
         latest = torch.cat([activations for activations, _, _ in list(self._batches)[-count:]])
-        with twice_differentiable(server), movable_gates(server):
+        prepare_server(bench, latest, settings)
+        with twice_differentiable(server):
             if bench.oracle.live:
                 # These targets are so noisy that decay would outweigh them.
                 rows = bench.oracle.batch_size
                 settings = settings.model_copy(update={"dropout": False, "batch_size": rows, "weight_decay": 0.0})
                 fit(bench, server.train(), self._whole_batches(rows), loss, settings)
-                estimate_statistics(server, latest)
+                estimate_statistics(bench, latest, settings)
             else:
-                estimate_statistics(server, latest)
                 fit(bench, server.eval(), self._rows(), loss, settings)
         return float(torch.stack(errors[-20:]).mean().sqrt())
 
