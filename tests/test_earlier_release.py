@@ -22,6 +22,7 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.second, self.third = nn.Linear(64, 32), nn.Linear(32, 32), nn.Linear(32, 10)
+        nn.init.orthogonal_(self.second.weight)  # That release drew these again.
 
     def forward(self, images):
         return self.third(self.second(self.first(images.view(images.size(0), -1)).relu()).relu())
@@ -75,6 +76,9 @@ def test_its_runs_are_reported_scored_and_resumed(released, config, tmp_path):
     with pytest.raises(splitaudit.InputError, match="public_weights"):
         overrides = [f"model.public_weights={finished / 'victim.safetensors'}"]
         splitaudit.run(settings, prepared, resume=True, overrides=overrides)
+    (tmp_path / "model.py").write_text(TRACED.replace(".relu()", ".tanh()"))
+    with pytest.raises(splitaudit.InputError, match=r"model\.name has other contents"):
+        splitaudit.run(settings, prepared, resume=True)
 
 
 @pytest.mark.long

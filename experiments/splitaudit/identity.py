@@ -58,8 +58,11 @@ def identify(config: Config, *, data: str, model: Mapping[str, str], images: Cal
     return identity
 
 
-def with_new_keys(identity: Identity, config: Config, behaviour: str) -> Identity:
-    """An earlier release's identity of `config`, with the keys that came later at their defaults."""
+def with_new_keys(identity: Identity, config: Config, current: Identity) -> Identity:
+    """An earlier release's identity of `config`, with the keys that came later at their defaults.
+
+    Those that are worked out from others are taken from the `current` identity.
+    """
 
     def filled(old: Any, defaults: Any) -> Any:
         if not (isinstance(old, dict) and isinstance(defaults, dict)):
@@ -67,7 +70,9 @@ def with_new_keys(identity: Identity, config: Config, behaviour: str) -> Identit
         return defaults | {key: filled(value, defaults.get(key)) for key, value in old.items()}
 
     defaults = _dumped(config)
-    defaults["model"]["behaviour"] = behaviour
+    defaults["model"]["behaviour"] = current["model"]["behaviour"]
+    for key in defaults["attack"].keys() & current["attack"].keys():
+        defaults["attack"][key]["public_fit"] = current["attack"][key]["public_fit"]
     for kind in ENTRIES:  # The run may have added entries of its own.
         defaults[kind] = {key: defaults[kind].get(key) for key in identity[kind]}
     return filled(identity, defaults)

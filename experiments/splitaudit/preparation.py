@@ -33,7 +33,7 @@ from splitaudit_core.defences import Defence
 from splitaudit_core.engine import Engine
 from splitaudit_core.errors import InputError, memory_errors_as, writing
 from splitaudit_core.extensions import copy_in, source_of
-from splitaudit_core.files import write_bytes, write_json, write_tensors
+from splitaudit_core.files import Weights, read_tensors, write_bytes, write_json, write_tensors
 from splitaudit_core.inversion.settings import DecoderInversion
 from splitaudit_core.models.architecture import LAYOUT, Architecture
 from splitaudit_core.parties import (
@@ -78,8 +78,13 @@ def reopen_run(config: Config, out: Path, inputs: Inputs | None = None) -> RunPl
     run = RunFolder(out)
     if run.unfinished.exists() or not (out / RunPlan.file_name).exists():
         return prepare_run(config, out, inputs)
-    plan, identity = RunPlan.read(out), Preparation(config, inputs).identity
-    earlier = with_new_keys(plan.identity, plan.config, identity["model"]["behaviour"])
+    plan, preparation = RunPlan.read(out), Preparation(config, inputs)
+    identity = preparation.identity
+    earlier = with_new_keys(plan.identity, plan.config, identity)
+    # Release 0.1 drew other first weights for training from scratch. The run has its own, and goes on from those.
+    if config.training.mode == "scratch" and "behaviour" not in plan.identity["model"]:
+        as_prepared = preparation.model_digest(read_tensors(run.server / INITIAL_WEIGHTS))
+        earlier["model"] |= {"name": identity["model"]["name"]} if earlier["model"]["name"] == as_prepared else {}
     if changes := list(differences(earlier, identity)):
         raise InputError(f"cannot resume {out} under a different config: {'; '.join(changes)}")
     make_private(out)
@@ -134,11 +139,11 @@ class Preparation:
     def identity(self) -> Identity:
         victim, settings = self._victim, self._as_written.model
         loaded = [key for key in ("weights", "start_from") if getattr(settings, key)]
-        weights = victim.model.whole.state_dict().values()
+        weights = victim.model.whole.state_dict()
         # A user's `build` may load weights from files that the config does not name.
-        own = [*victim.sources, *(() if loaded else weights)]
-        model = {"name": digest(own) if victim.layout else settings.name, "behaviour": digest([victim.behaviour])}
-        model |= {key: digest(weights) for key in loaded}
+        name = self.model_digest({} if loaded else weights) if victim.layout else settings.name
+        model = {"name": name, "behaviour": digest([victim.behaviour])}
+        model |= {key: digest(weights.values()) for key in loaded}
         if settings.public_weights and self._public:
             model["public_weights"] = digest(self._public.values())
         return identify(
@@ -147,6 +152,11 @@ class Preparation:
             model=model,
             images=partial(self._inputs.images_digest, self._config),
         )
+
+    def model_digest(self, weights: Weights) -> str:
+        """Of a user's code, with these values for the model's tensors."""
+        names = [name for name in self._victim.model.whole.state_dict() if name in weights]
+        return digest([*self._victim.sources, *(weights[name] for name in names)])
 
     def write(self, run: RunFolder) -> RunPlan:
         config = self._config
