@@ -70,7 +70,7 @@ class Scales:
             self.units[parameter] = self.units.get(parameter, 1.0) * factor
 
     def _find_multiplier(self, ratio: Callable[[], float], candidates: Sequence[Tensor]) -> None:
-        """The logits are normalised, so that no weight matrix can make them larger. Look for what brings `ratio` to 1."""
+        """The logits are normalised, so no weight matrix can make them larger. Look for what brings `ratio` to 1."""
 
         def miss(parameter: Tensor, value: float) -> float:
             with _holding(parameter, torch.full_like(parameter, value)):

@@ -59,12 +59,10 @@ def read_linear(bench: Workbench, collector: Collector, settings: FitSettings) -
     natural = collector.source.activations(max(2, rows))
     prepare_server(bench, natural, settings)
     if rows and not collector.every_class:
-        # One label says as much as ten here. A smaller activation leaves more classes with a probability to read.
-        shrunk = natural[:rows] * torch.linspace(SMALLEST, 1, rows, device=zero.device).view(
-            -1, *[1] * (zero.dim() - 1)
-        )
+        # One label says as much as ten here.
+        varied = _varied(natural[:rows], bench.generator)
         labels = bench.random_labels(rows)
-        parts.append((shrunk, labels, oracle.query(shrunk, labels).gradient))
+        parts.append((varied, labels, oracle.query(varied, labels).gradient))
     elif rows:
         labels, gradients = collector.ask(natural[:rows])
         parts.append((natural[:rows], labels[:, 0], gradients[:, 0]))
@@ -72,6 +70,13 @@ def read_linear(bench: Workbench, collector: Collector, settings: FitSettings) -
     answers = Answers(activations, labels, gradients, int(torch.linalg.matrix_rank(at_zero.flatten(1))))
     solve(bench.surrogate.server, at_zero, answers)
     return answers
+
+
+def _varied(activations: Tensor, generator: torch.Generator) -> Tensor:
+    """Smaller ones leave more classes with a probability to read, and other signs make other classes likely."""
+    factors = torch.linspace(SMALLEST, 1, len(activations))[:, None].repeat(1, activations[0].numel())
+    factors[1::2] *= torch.randn(factors[1::2].shape, generator=generator).sign()
+    return activations * factors.view(activations.shape).to(activations.device)
 
 
 @torch.no_grad()
