@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from splitaudit_attacker.attacks.base import Attack
-from splitaudit_attacker.attacks.train import MIN_VIEWS, SAMPLE_FIT, sample_examples, sample_views
+from splitaudit_attacker.attacks.train import MIN_VIEWS, PUBLIC_SAMPLE_FIT, SAMPLE_FIT, sample_examples, sample_views
 from splitaudit_attacker.fit_settings import FitSettings
 from splitaudit_attacker.fitting import Batch, Examples, fit_classifier
 from splitaudit_attacker.workbench import Workbench
@@ -23,6 +23,7 @@ class SoftTrain(Attack):
 
     needs_samples: ClassVar[bool] = True
     paper_recipe: ClassVar[dict[str, Any]] = {"soft_weight": 0.1}
+    public_defaults: ClassVar[dict[str, Any]] = PUBLIC_SAMPLE_FIT
 
     name: Literal["softtrain"] = "softtrain"
     alpha: Share = 0.9

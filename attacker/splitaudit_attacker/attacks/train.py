@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from splitaudit_attacker.attacks.base import Attack, Findings
-from splitaudit_attacker.fit_settings import FitSettings
+from splitaudit_attacker.fit_settings import PUBLIC_FIT, FitSettings
 from splitaudit_attacker.fitting import Batch, Examples, fit_classifier
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.images import augment, normalise
@@ -15,6 +15,7 @@ from splitaudit_core.models.weights import reset_weights
 MIN_VIEWS = 4  # A cache with fewer views of each image would lose the good of augmentation.
 # On a few real images, AdamW memorises the true labels sooner than SGD does, and so agrees less with the victim.
 SAMPLE_FIT = FitSettings(min_epochs=20, optimizer="sgd", learning_rate=0.02, weight_decay=5e-4)
+PUBLIC_SAMPLE_FIT = PUBLIC_FIT | {"public_rate": 1e-2, "steps": 200, "batch_size": 64}
 
 
 class Train(Attack):
@@ -26,6 +27,7 @@ class Train(Attack):
     sends_queries: ClassVar[bool] = False
     needs_samples: ClassVar[bool] = True
     paper_recipe: ClassVar[dict[str, Any]] = {"fit": {"epochs": 300}}
+    public_defaults: ClassVar[dict[str, Any]] = PUBLIC_SAMPLE_FIT
 
     name: Literal["train"] = "train"
     fit: FitSettings = SAMPLE_FIT
@@ -42,6 +44,7 @@ class Naive(Attack):
     sends_queries: ClassVar[bool] = False
     needs_samples: ClassVar[bool] = True
     paper_recipe: ClassVar[dict[str, Any]] = {"fit": {"epochs": 300}}
+    public_defaults: ClassVar[dict[str, Any]] = PUBLIC_SAMPLE_FIT
 
     name: Literal["naive"] = "naive"
     fit: FitSettings = FitSettings(steps=1000, min_epochs=20, batch_size=64)
