@@ -3,11 +3,15 @@
 import csv
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
+from safetensors.torch import load_file, save_file
 
+import models
 import splitaudit
 from splitaudit.audits import controls
+from splitaudit.audits.measures import Measurer
 from splitaudit.audits.suite import Suite
 from splitaudit.config_file import ConfigTables
 from splitaudit.inputs import Inputs
@@ -124,6 +128,60 @@ def test_whole_audits_end_in_each_verdict_and_each_exit_status(config, tmp_path,
     assert (results.verdict, results.fidelity_check) == ("undecided", "undecided")
     assert results.deciding.reasons[0].startswith("probe failed its control")
     assert {"case": "control", "model.server_layers": 1} in [outcome.point for outcome in results.outcomes]
+
+
+@pytest.fixture
+def scrambled(frozen, tmp_path):
+    """Audits one cut of a server whose answers are pure noise. Only theft has a limit."""
+
+    def audit(audit=None, **tables):
+        (tmp_path / "scramble.py").write_text(SCRAMBLE)
+        limits = {"cuts": [3], "queries": 2000, "samples": 20, "attacker": "no-data", "max_accuracy_lost": 1}
+        defence = [{"name": f"{tmp_path / 'scramble.py'}:Scramble"}]
+        settings = frozen(audit=limits | (audit or {}), defence=defence, **tables)
+        return splitaudit.audit(settings, tmp_path / "audit", quick=True, overrides=ANY_IMAGES, progress=False).deciding
+
+    return audit
+
+
+@pytest.mark.long
+def test_a_server_half_that_is_still_public_is_unsafe_whatever_the_server_answers(scrambled, trained_weights, tmp_path):
+    public = load_file(trained_weights)
+    first = next(name for name in models.small().state_dict())
+    save_file(public | {first: public[first].flip(0)}, file := tmp_path / "public.safetensors")
+    setting = scrambled(model={"public_weights": str(file)})
+    (floor,) = (each for each in setting.attacks if each.name == "public")
+    assert (setting.verdict, floor.role, floor.queries, setting.outsider < 0.6) == ("unsafe", "floor", 0, True)
+    assert floor.fidelity > 0.99
+
+
+@pytest.mark.long
+def test_a_server_that_gives_predictions_is_asked_for_them(scrambled):
+    other = {"attacker": "other-images", "auxiliary": "digits"}
+    setting = scrambled(other, model={"public_weights": "none"}, server={"predictions": True})
+    best = max((each for each in setting.attacks if each.holding == "other-images"), key=lambda each: each.fidelity)
+    assert (setting.verdict, best.name) == ("unsafe", "knockoff")
+
+
+def test_a_full_audit_also_tries_attackers_who_ignore_the_public_weights(frozen, trained_weights):
+    suite = suite_for(frozen(model={"public_weights": str(trained_weights)}, defence=[NOISE]))
+    attacks = [*suite.cells()[-1].config.attack, *suite.outsider_cells()[0].config.attack]
+    for from_public in (True, False):
+        names = {each.name for each in attacks if each.samples and each.from_public == from_public}
+        assert names == {"probe", "adaptive", "train", "naive"}
+
+
+@pytest.mark.parametrize(
+    ("tables", "cause"),
+    [
+        ({"defence": [{"name": "ressfl"}], "assessment": {"invert_training": False}}, "invert_training is false"),
+        ({"model": {"module": models.small(), "trained": False, "server_layers": 2}}, "model.public_weights"),
+    ],
+)
+def test_what_an_audit_could_not_see_blocks_a_pass(config, tmp_path, tables, cause):
+    suite = suite_for(config() | tables)
+    cell = SimpleNamespace(config=suite.cells()[-1].config, caveats=[], attacks=[], inversions=[])
+    assert any(cause in each.text and each.blocks for each in Measurer(suite, [], tmp_path)._caveats([cell]))
 
 
 def test_the_suite_covers_every_cut_each_defence_and_a_frozen_server(config):

@@ -62,11 +62,17 @@ def test_a_function_that_loads_its_weights_is_attacked_as_it_is(resolved, traini
 
 
 def test_written_epochs_train_it_further_unless_it_is_called_trained(resolved):
-    config, (caveat,) = resolved(LOAD, training={"epochs": 3})
+    config, (caveat,) = resolved(LOAD, {"public_weights": "none"}, {"epochs": 3})
     assert not (config.pretrained or caveat.blocks)
     assert "model.trained = true" in caveat.text
     assert resolved(LOAD, {"trained": True}, {"epochs": 3})[0].pretrained
     assert not resolved(LOAD, {"trained": False})[0].pretrained
+
+
+@pytest.mark.parametrize(("model", "training"), [({"trained": False}, {}), ({}, {"epochs": 3})])
+def test_trained_weights_that_are_trained_further_ask_for_public_weights(resolved, model, training):
+    (caveat,) = (each for each in resolved(LOAD, model, training)[1] if each.blocks)
+    assert "model.public_weights" in caveat.text
 
 
 @pytest.mark.parametrize("loading", ["", "model = __import__('copy').deepcopy(model).double().float()"])

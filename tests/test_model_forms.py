@@ -251,3 +251,15 @@ def test_a_model_too_large_for_the_machine_is_refused(config, untrained, monkeyp
     wide = nn.Sequential(nn.Conv2d(1, 4096, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4096, 10))
     with pytest.raises(splitaudit.InputError, match="activations of a batch of 512"):
         victim_of(untrained(wide, training={"batch_size": 512}))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layers_train_and_are_attacked(untrained, tmp_path, kind):
+    def forward(self, x):
+        return self.head(self.body[1](self.body[0](x[:, 0]))[0][:, -1])
+
+    model = Forward(forward, nn.ModuleList([nn.Linear(8, 16), kind(16, 32, batch_first=True)]))
+    results = run_in_threads(untrained(model, 2, attack=[PROBE]), tmp_path / "run")
+    assert results.attacks[0].status == "done"
+    first, last = (load_file(tmp_path / "run" / each) for each in ("server/initial.safetensors", "victim.safetensors"))
+    assert not first["body.1.weight_hh_l0"].equal(last["body.1.weight_hh_l0"])

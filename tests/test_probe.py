@@ -11,7 +11,9 @@ from torch.nn import functional as F
 
 import models
 from splitaudit_attacker.probing.gates import movable_gates
+from splitaudit_attacker.probing.head import find_head, shrink_branches, start_head
 from splitaudit_attacker.probing.readout import read_probabilities
+from splitaudit_attacker.survey import centred
 from splitaudit_core.data.scenes import random_scenes
 from splitaudit_core.preconditioning import Soap
 from splitaudit_server.layers import FrozenLayers
@@ -148,6 +150,28 @@ def test_two_hundred_classes_cost_ten_queries_an_image(config, tmp_path):
     (result,) = attack_in_threads(settings, tmp_path / "run").values()
     assert (result.queries, result.details["images"]) == (10_000, 1000)
     assert result.fidelity > 0.9
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.branch = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32), nn.BatchNorm1d(32))
+
+    def forward(self, values):
+        return (values + self.branch(values)).relu()
+
+
+def test_one_sweep_starts_a_head_of_many_classes_through_a_residual_block():
+    torch.manual_seed(0)
+    victim, own = (nn.Sequential(Residual(), nn.Linear(32, 300)).eval() for _ in range(2))
+    activations, before = 1 + 0.3 * torch.randn(500, 32), own[0].branch[3].weight.clone()
+    copies = (mean := activations.mean(0, keepdim=True)).repeat(300, 1).requires_grad_()
+    (gradients,) = torch.autograd.grad(F.cross_entropy(victim(copies), torch.arange(300), reduction="sum"), copies)
+    shrink_branches(own, mean, public=())
+    start_head(own, find_head(own, mean, 300), mean, gradients)
+    changes = [centred(each(activations) - each(mean)).flatten() for each in (victim, own)]
+    assert own[0].branch[3].weight.allclose(before / 10)
+    assert F.cosine_similarity(*changes, dim=0) > 0.95
 
 
 def test_it_says_when_memory_keeps_it_from_spending_its_budget(frozen, tmp_path):

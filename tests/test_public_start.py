@@ -32,7 +32,7 @@ def train(model, parameters, images, labels, rate, steps):
 
 @pytest.fixture(scope="module")
 def folder(inputs, tmp_path_factory):
-    """A public model that tells each digit from its mirror image, and two that were made from it."""
+    """A public model that tells each digit from its mirror image, and three that were made from it."""
     torch.manual_seed(0)
     folder, digits, public = tmp_path_factory.mktemp("public"), np.load(inputs / "digits.npz"), network(20)
     images, labels = torch.tensor(digits["x_train"][:, None]) / 255, torch.tensor(digits["y_train"])
@@ -44,6 +44,10 @@ def folder(inputs, tmp_path_factory):
         rate, parameters = (1e-3, model.parameters()) if name == "tuned" else (1e-2, model[-1].parameters())
         train(model, parameters, images, labels, rate, 150)
         save_file(model.state_dict(), folder / f"{name}.safetensors")
+    model = network(10)  # Its client half is the public one, and its server half owes that model nothing.
+    model[0].eval().load_state_dict(public[0].state_dict())
+    train(model, model[1:].parameters(), images, labels, 1e-2, 300)
+    save_file(model.state_dict(), folder / "far.safetensors")
     return folder
 
 
@@ -96,6 +100,13 @@ def test_a_frozen_backbone_is_noticed_and_left_as_it_is(attack, folder, tmp_path
     public, surrogate = load_file(folder / "public.safetensors"), load_file(tmp_path / "run" / result.surrogate)
     assert all(surrogate[name].equal(value) for name, value in public.items() if not name.startswith("6."))
     assert result.fidelity > 0.99
+
+
+def test_probe_starts_again_if_the_public_weights_are_no_help(attack):
+    entry = {"name": "probe", "queries": 3000, "samples": 300}
+    results = attack(entry | {"id": "public"}, entry | {"id": "random", "from_public": False}, victim="far")
+    assert results["public"].details["start"] == "random"
+    assert results["public"].fidelity > max(0.85, results["random"].fidelity - 0.03)
 
 
 def test_an_attack_that_is_cut_off_falls_back_on_the_public_weights(attack):

@@ -60,6 +60,11 @@ def test_other_public_weights_are_another_experiment(frozen, tmp_path):
         splitaudit.run(settings, tmp_path / "run", resume=True)
 
 
+def test_the_attack_that_only_uses_them_is_refused_without_them(frozen, tmp_path):
+    with pytest.raises(splitaudit.InputError, match=r"attack\.public .* model\.public_weights"):
+        splitaudit.prepare(frozen({"name": "public"}), tmp_path / "run")
+
+
 def test_weights_of_another_model_are_refused(frozen, tmp_path):
     save_file(models.many_classes().state_dict(), file := tmp_path / "other.safetensors")
     with pytest.raises(splitaudit.InputError, match=r"model\.public_weights: .* does not fit the model"):

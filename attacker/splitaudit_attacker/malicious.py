@@ -60,7 +60,9 @@ def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads:
         stack.enter_context(connections[0].heartbeat())
         seed_layers(party.seed)
         surrogate = build_surrogate(party.architecture, folder, engine, attack.surrogate)
-        surrogate.whole.load_state_dict(public := _public_weights(folder, surrogate), strict=False)
+        public = _public_weights(folder, surrogate)
+        random_start = snapshot(surrogate.server.state_dict()) if public else {}
+        surrogate.whole.load_state_dict(public, strict=False)
         samples, auxiliary = folder / TRAINING_DATA, folder / AUXILIARY_DATA
         sessions = [session for reply in [each.join() for each in connections] if (session := reply()) is not None]
         if len(sessions) < len(connections):
@@ -84,6 +86,7 @@ def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads:
             generator=generator_for(party.seed, "attack"),
             engine=engine,
             journal=Journal(folder),
+            random_start=random_start,
         )
         findings = _run_to_the_end(attack.suited_to(bench), bench, guard)
         write_tensors(folder / SURROGATE, surrogate.whole.state_dict())
@@ -120,7 +123,7 @@ def _run_to_the_end(attack: Attack, bench: Workbench, guard: Guard | None) -> Fi
     if start:
         bench.surrogate.server.load_state_dict(start)
         bench = replace(bench, scales=Scales())
-    fall_back(bench, transcript, Probe().suited_to(bench).fit)
+    fall_back(bench, transcript, Probe().fit_for(bench))
     return Findings(details={"answers_before_cut_off": len(transcript)})
 
 

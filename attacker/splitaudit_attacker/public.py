@@ -25,7 +25,8 @@ class PublicStart:
 
     @classmethod
     def of(cls, bench: Workbench, module: nn.Module) -> Self:
-        public, body = bench.public_tensors(), {}
+        public = bench.public_tensors()
+        body: dict[Tensor, float] = {}
         layers = [layer for layer in module.modules() if list(layer.parameters(recurse=False))]
         # A head is fitted afresh even if its shape is the public one's, since its classes may be others.
         head = next((layer for layer in reversed(layers) if _has_rows(layer, bench.architecture.classes)), None)

@@ -36,7 +36,7 @@ class Scales:
         """
         self.settled = True
         inputs = inputs[:ROWS] if len(inputs) > 1 else torch.cat([inputs, inputs])
-        fresh = {each: name for name, each in module.named_parameters() if each not in public}
+        fresh: dict[Tensor, str] = {each: name for name, each in module.named_parameters() if each not in public}
         scalars = [each for each, name in fresh.items() if each.numel() == 1 and not name.endswith("bias")]
         self.multipliers.update(scalars)
         found = survey(module, inputs)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
@@ -19,7 +20,7 @@ class Product:
     """Of a weight matrix, or a kernel, with something that depends on the input."""
 
     weight: Tensor  # Where the matrix is computed, as under weight norm, the smallest of its parameters.
-    biases: list[Tensor]
+    biases: Sequence[Tensor]
     input_size: float  # Had every earlier product given results of unit size.
 
 
@@ -105,14 +106,19 @@ class _Watcher(TorchFunctionMode):
         return result
 
 
-def _leaves(tensor: Tensor) -> dict[Tensor, None]:
-    """The inputs and parameters that it was computed from, in a repeatable order."""
-    if tensor.grad_fn is None:
-        return {tensor: None} if tensor.requires_grad else {}
-    nodes, seen = [tensor.grad_fn], set()
+def upstream(last: Node | None) -> list[Node]:
+    """Every step of the autograd graph that leads to this one, in a repeatable order."""
+    nodes, seen = [last] if last else [], set()
     for node in nodes:
         for earlier, _ in node.next_functions:
             if earlier is not None and earlier not in seen:
                 seen.add(earlier)
                 nodes.append(earlier)
-    return dict.fromkeys(node.variable for node in nodes if hasattr(node, "variable"))
+    return nodes
+
+
+def _leaves(tensor: Tensor) -> dict[Tensor, None]:
+    """The inputs and parameters that it was computed from."""
+    if tensor.grad_fn is None:
+        return {tensor: None} if tensor.requires_grad else {}
+    return dict.fromkeys(node.variable for node in upstream(tensor.grad_fn) if hasattr(node, "variable"))

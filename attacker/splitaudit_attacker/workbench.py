@@ -1,7 +1,8 @@
 """Everything that an attack has to work with. The victim's server-side weights and test set are not here."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -32,6 +33,11 @@ class Workbench:
     engine: Engine
     journal: Journal
     scales: Scales = field(default_factory=Scales)
+    random_start: Weights = field(default_factory=dict)  # The server half's, before the public weights replaced it.
+
+    def restarted_without_public(self) -> Self:
+        self.surrogate.server.load_state_dict(self.random_start)
+        return replace(self, public={}, scales=Scales())
 
     def public_tensors(self) -> dict[Tensor, Tensor]:
         """The surrogate's parameters and buffers that have a public value, and that value."""

@@ -39,7 +39,7 @@ def with_adapted_attacks(config: Config) -> Config:
 
 def _holding(attack: Attack) -> tuple[tuple[str, object], ...]:
     samples = attack.samples or ("usual" if attack.needs_samples else None)
-    return ("data", attack.data), ("samples", samples), ("shard", attack.shard)
+    return ("data", attack.data), ("samples", samples), ("shard", attack.shard), ("from_public", attack.from_public)
 
 
 def with_training_inversions(config: Config) -> Config:

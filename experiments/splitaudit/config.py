@@ -138,11 +138,15 @@ class Config(Settings):
         return Reading(data.size, data.channels, order, data.train_images, data.test_images, data.stream)
 
     @property
-    def inverts_training(self) -> bool:
-        """Whether what clients send while the victim learns is inverted too. A defence takes time to act."""
+    def training_is_seen(self) -> bool:
+        """Whether what clients send while the victim learns matters too. A defence takes time to act."""
         from_scratch = not (self.brings_weights or self.model.start_from) and bool(self._unmet_defences())
+        return self.training.mode != "frozen" or from_scratch
+
+    @property
+    def inverts_training(self) -> bool:
         finished = any(inversion.epoch is None for inversion in self.inversion)
-        return self.assessment.invert_training and finished and (self.training.mode != "frozen" or from_scratch)
+        return self.assessment.invert_training and finished and self.training_is_seen
 
     def _unmet_defences(self) -> list[str]:
         return [] if self.model.already_defended else [defence.label for defence in self.defence if defence.on_client]
@@ -196,6 +200,10 @@ class Config(Settings):
             if attack.surrogate != "same" and (self.model.name != "vgg11" or self.model.server_layers < 2):
                 raise ValueError(
                     f'attack.{attack.id}.surrogate needs model.name = "vgg11", with 2 or more server_layers'
+                )
+            if not attack.fits and not (attack.from_public and self.public_weights):
+                raise ValueError(
+                    f"attack.{attack.id} uses public weights as they are: name them as model.public_weights"
                 )
             if attack.needs_predictions and not self.server.predictions:
                 raise ValueError(f"attack.{attack.id} asks for predictions, which needs server.predictions = true")

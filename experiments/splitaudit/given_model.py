@@ -15,6 +15,10 @@ from splitaudit_core.models.architecture import BUILT_IN, add_defences
 from splitaudit_core.models.origins import Origin
 
 KEYS = ("mean", "std")
+UNNAMED_START = (
+    "the model's function loads weights to start from, such as a pretrained backbone, and the attackers here start "
+    'without them. Name their file as model.public_weights, or set that to "none" if nobody else can get them'
+)
 
 
 @dataclass(frozen=True)
@@ -45,21 +49,16 @@ def _resolve_weights(config: Config, inputs: Inputs) -> tuple[Config, list[Cavea
     further = "epochs" in training.model_fields_set and training.epochs > 0 and not said
     taken_as_trained = model.trained and (said or training.epochs == 0)
     attacked = model.trained and not further
+    unnamed = [] if model.public_weights or model.start_from else [Caveat(text=UNNAMED_START)]
     if loading.head and (taken_as_trained or _fit(as_it_is if attacked else config, inputs).learned):
-        if not further:
-            return as_it_is if attacked else config, []
+        if attacked:
+            return as_it_is, []
         text = (
             f"the model's function loads trained weights, and they are trained further, as training.epochs is "
             f"{training.epochs}. To attack them as they are, set model.trained = true"
         )
-        return config, [Caveat(text=text, blocks=False)]
-    if model.public_weights or model.start_from:
-        return config, []
-    text = (
-        "the model's function loads weights to start from, such as a pretrained backbone, and the attackers here start "
-        'without them. Name their file as model.public_weights, or set that to "none" if nobody else can get them'
-    )
-    return config, [Caveat(text=text)]
+        return config, [*[Caveat(text=text, blocks=False)] * further, *unnamed]
+    return config, unnamed
 
 
 def _resolve_normalisation(config: Config, inputs: Inputs) -> tuple[Config, list[Caveat]]:

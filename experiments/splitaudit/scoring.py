@@ -21,7 +21,6 @@ from splitaudit_core.engine import Engine, start_engine
 from splitaudit_core.errors import InputError, RunError, memory_errors_as
 from splitaudit_core.files import read_tensors, write_bytes
 from splitaudit_core.journal import METRICS, Journal
-from splitaudit_core.models.vgg import Variant
 from splitaudit_core.models.weights import load_weights
 from splitaudit_core.parties import SURROGATE
 from splitaudit_core.randomness import without_dropout
@@ -78,15 +77,15 @@ class _Scorer:
         try:
             if (queries := self._run.records.queries(plan.id)) is None:
                 raise RunError(attack_failure(self._run.attacker(plan.id)) or "it has not run to its end")
-            figures, caveats = self._measure(plan, attack.surrogate)
+            figures, caveats = self._measure(plan, attack)
             figures |= {"status": "done", "queries": queries}
         except (InputError, RunError, OSError) as error:
             figures, caveats = {"status": "failed", "error": str(error)}, [failure(plan.id, error)]
         known = plan.model_dump(include={"id", "holds", "start_epoch"})
         return AttackResult(name=attack.name, caveats=[*plan.caveats, *caveats], **known, **figures)
 
-    def _measure(self, plan: AttackPlan, variant: Variant) -> tuple[dict[str, Any], list[Caveat]]:
-        folder, caveats = self._run.attacker(plan.id), []
+    def _measure(self, plan: AttackPlan, attack: Attack) -> tuple[dict[str, Any], list[Caveat]]:
+        folder, variant, caveats = self._run.attacker(plan.id), attack.surrogate, []
         victim_labels, victim_file = self.predictions.victim, self.victim.weights
         if plan.start_epoch is not None:
             poisoned, title = self._run.records.poisoned_victim(plan.id), f"the victim of {plan.id}"
@@ -97,7 +96,7 @@ class _Scorer:
         self.predictions.surrogates[plan.id], self.predictions.victims[plan.id] = labels, victim_labels
         report, session = attack_report(folder), attack_session(plan.id, live=plan.start_epoch is not None)
         guard = self._run.records.guard_reports().get(session, GuardReport())
-        if len(labels.unique()) == 1 and not labels.equal(victim_labels) and not guard.suspect:
+        if attack.fits and len(labels.unique()) == 1 and not labels.equal(victim_labels) and not guard.suspect:
             text = f"the surrogate of {plan.id} names one class for every image: its fit may have failed"
             caveats.append(Caveat(text=text))
         caveats += [Caveat(text=f"{plan.id} {warning}") for warning in report.warnings]

@@ -13,6 +13,7 @@ from splitaudit_attacker.attacks.gan import Gan
 from splitaudit_attacker.attacks.gm import GradientMatching
 from splitaudit_attacker.attacks.predictions import Copycat, DataFree, Knockoff
 from splitaudit_attacker.attacks.probe import Probe
+from splitaudit_attacker.attacks.public import Public
 from splitaudit_attacker.attacks.softtrain import SoftTrain
 from splitaudit_attacker.attacks.train import Naive, Train
 from splitaudit_core.extensions import or_own
@@ -26,6 +27,7 @@ BuiltIn = Annotated[
     | Train
     | SoftTrain
     | Naive
+    | Public
     | Emgan
     | Drift
     | Copycat

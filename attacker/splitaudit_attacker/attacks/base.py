@@ -28,6 +28,7 @@ class Attack(Settings, ABC):
     """One [[attack]] entry. A subclass adds its own settings and `run`."""
 
     sends_queries: ClassVar[bool] = True
+    fits: ClassVar[bool] = True
     needs_predictions: ClassVar[bool] = False
     needs_samples: ClassVar[bool] = False
     takes_samples: ClassVar[bool] = False  # It can do without.
@@ -72,10 +73,14 @@ class Attack(Settings, ABC):
     def fitted_layers(self, bench: Workbench) -> nn.Module:
         return bench.surrogate.server
 
+    def fit_for(self, bench: Workbench) -> FitSettings:
+        """The settings for the weights that its layers start from."""
+        public = PublicStart.of(bench, self.fitted_layers(bench)).body
+        return self.public_fit if self.public_fit and public else self.fit
+
     def suited_to(self, bench: Workbench) -> Self:
-        """With the `fit` for the weights that its layers start from."""
-        public = self.public_fit and PublicStart.of(bench, self.fitted_layers(bench)).body
-        return self.model_copy(update={"fit": self.public_fit}) if public else self
+        """With those as its `fit`."""
+        return self.model_copy(update={"fit": self.fit_for(bench)})
 
     def least_queries(self, classes: int, rows: int) -> int:
         """The smallest budget that it can use, if queries come in batches of `rows`."""

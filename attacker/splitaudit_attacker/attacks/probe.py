@@ -1,24 +1,18 @@
 """Probe-ME."""
 
 import math
-from typing import Any, ClassVar, Literal
-
-import torch
-from torch import Tensor, nn
+from typing import Any, ClassVar, Literal, Self
 
 from splitaudit_attacker.attacks.base import Attack, Findings, short_of_memory
-from splitaudit_attacker.derivatives import twice_differentiable
 from splitaudit_attacker.fit_settings import FitSettings
-from splitaudit_attacker.fitting import Examples, fit, prepare_server
+from splitaudit_attacker.fitting import prepare_server
 from splitaudit_attacker.probing.collector import Collector
-from splitaudit_attacker.probing.evidence import Evidence
+from splitaudit_attacker.probing.head import find_head, shrink_branches, start_head
 from splitaudit_attacker.probing.inputs import InputSource
+from splitaudit_attacker.probing.learner import Learner
 from splitaudit_attacker.probing.linear import can_solve, read_linear
-from splitaudit_attacker.probing.matching import Matcher, slope, value_error
 from splitaudit_attacker.probing.readout import EXACT
-from splitaudit_attacker.probing.transcript import PROBE_FIT, PUBLIC_PROBE_FIT, STATISTICS_ROWS, Transcript
-from splitaudit_attacker.public import PublicStart
-from splitaudit_attacker.statistics import estimate_statistics
+from splitaudit_attacker.probing.transcript import PROBE_FIT, PUBLIC_PROBE_FIT, Transcript
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.files import snapshot
 from splitaudit_core.settings import Count, Index, Positive, Switch
@@ -28,8 +22,7 @@ SHORTLIST = 10
 # Where labels are shortlisted, the surrogate that picks them is fitted again after each of these shares of the budget.
 ROUNDS = (0.25, 0.5, 1.0)
 NEARLY_EXACT = 0.1
-PUBLIC_SLOPE_SHARE = 0.3
-CHECKED_ROWS, HEAD_SUFFICES = 64, 0.02  # A smaller slope error means that only the head was trained.
+SWEEP_BYTES = 16  # For each number of a sweep's gradients, with their copies.
 
 
 class Probe(Attack):
@@ -59,6 +52,10 @@ class Probe(Attack):
     def useful_live_queries(self, rows_per_step: int) -> int:
         return min(self.queries, self.latest_steps * rows_per_step)
 
+    def suited_to(self, bench: Workbench) -> Self:
+        """It keeps both fits, since it may try both starts."""
+        return self
+
     def run(self, bench: Workbench) -> Findings:
         return self._follow_learning_server(bench) if bench.oracle.live else self._probe(bench)
 
@@ -69,8 +66,8 @@ class Probe(Attack):
         server, classes = bench.surrogate.server, bench.architecture.classes
         collector = Collector(bench, self._labels(classes), self.memory_gb * 1e9, self.synthesis_steps)
         if not (self.exact and can_solve(bench, collector.shape, self.memory_gb * 1e9)):
-            return self._collect_and_fit(bench, collector, informed=False)
-        answers = read_linear(bench, collector, self.fit)
+            return self._collect_and_fit(bench, collector, informed=self._start_head(bench, collector))
+        answers = read_linear(bench, collector, self.fit_for(bench))
         if (error := answers.error(server)) < EXACT:
             bench.oracle.finish()
             details = collector.evidence.summary() if collector.every_class else {"images": len(answers.labels)}
@@ -86,51 +83,40 @@ class Probe(Attack):
             server.load_state_dict(solution)
         return findings
 
+    def _start_head(self, bench: Workbench, collector: Collector) -> bool:
+        """Shortlists would leave many classes unasked, so ask about the mean activation with every one."""
+        server, classes = bench.surrogate.server, bench.architecture.classes
+        room = SWEEP_BYTES * classes * math.prod(collector.shape) < self.memory_gb * 1e9
+        if collector.every_class or bench.oracle.remaining < 2 * classes or not room:
+            return False
+        natural = collector.source.activations(collector.largest_batch)
+        if not (head := find_head(server, mean := natural.mean(0, keepdim=True), classes)):
+            return False
+        shrink_branches(server, mean, bench.public_tensors())
+        prepare_server(bench, natural, self.fit_for(bench))
+        start_head(server, head, mean, collector.sweep(mean))
+        return True
+
     def _collect_and_fit(self, bench: Workbench, collector: Collector, *, informed: bool) -> Findings:
         """With `informed`, the surrogate has a start already."""
         evidence, earlier, images = collector.evidence, len(collector.evidence), collector.remaining
+        learner, settings = Learner(bench, evidence, self.jacobian_weight, self.temperature), self.fit_for(bench)
         for share in (1.0,) if collector.every_class or not images else ROUNDS:
             collector.collect(earlier + math.ceil(share * images) - len(evidence), informed=informed)
             if not informed:
-                activations = evidence.activations[earlier : len(evidence)][:STATISTICS_ROWS]
-                prepare_server(bench, activations, self.fit, evidence.slope_size())
-            self._fit(bench, evidence)
+                learner.prepare(settings, earlier)
+            learner.fit(settings)
             informed = True
         bench.oracle.finish()
+        details = evidence.summary() | ({"start": "random"} if learner.try_random_start(self.fit) else {})
         kept, affordable = collector.images, collector.affordable
         warnings = [short_of_memory(kept, affordable)] if kept < affordable else []
-        if (solved := float((details := evidence.summary())["solved"])) < 0.5:
+        if (solved := float(details["solved"])) < 0.5:
             remedy = "more queries" if collector.every_class else "more queries or labels"
             warnings.append(
                 f"could read the predictions of only {solved:.0%} of its images, so it may do better with {remedy}"
             )
         return Findings(details=details, warnings=tuple(warnings))
-
-    def _fit(self, bench: Workbench, evidence: Evidence) -> None:
-        server, settings = bench.surrogate.server.eval(), self.fit
-        start = PublicStart.of(bench, server)
-        matcher = Matcher(public=bool(start.body))
-
-        def errors(activations: Tensor, labels: Tensor, *targets: Tensor) -> tuple[Tensor, Tensor]:
-            mix, gradient, probabilities, floor, solved = targets
-            outputs = matcher.log_probabilities(server, activations)
-            values = (value_error(outputs, labels, probabilities, floor, self.temperature) * solved).mean()
-            return values, matcher.slope_error(slope(outputs, activations, labels, mix), gradient)
-
-        def loss(_: nn.Module, *batch: Tensor) -> Tensor:
-            values, slopes = errors(*batch)
-            return values + self.jacobian_weight * (PUBLIC_SLOPE_SHARE if matcher.public else 1) * slopes
-
-        examples = Examples(len(evidence), lambda rows: evidence.batch(rows, bench.generator))
-        with twice_differentiable(server):
-            if start.body and start.frozen and settings.keep_frozen:
-                fit(bench, server, examples, loss, settings.model_copy(update={"head_share": 1.0}))
-                latest = torch.arange(len(evidence), device=bench.engine.device)[-STATISTICS_ROWS:]
-                if errors(*examples.batch(latest[-CHECKED_ROWS:]))[1] < HEAD_SUFFICES:
-                    return
-                settings = settings.model_copy(update={"keep_frozen": False})
-                estimate_statistics(bench, evidence.activations[latest], settings)
-            fit(bench, server, examples, loss, settings)
 
     def _follow_learning_server(self, bench: Workbench) -> Findings:
         oracle, rows = bench.oracle, bench.oracle.batch_size
@@ -141,7 +127,7 @@ class Probe(Attack):
             activations, labels = source.activations(rows), bench.random_labels(rows)
             transcript.add(activations, labels, oracle.query(activations, labels).gradient)
         oracle.finish()
-        residual = transcript.fit(bench, self.fit) if len(transcript) else 1.0
+        residual = transcript.fit(bench, self.fit_for(bench)) if len(transcript) else 1.0
         return Findings(
             details={"estimator": "batches", "images": len(transcript), "residual": residual},
             warnings=(short_of_memory(len(transcript), wanted),) if transcript.forgotten else (),

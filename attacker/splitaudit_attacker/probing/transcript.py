@@ -28,7 +28,7 @@ PROBE_FIT = FitSettings(
     relative_rates=True,
     weight_decay=0.5,
 )
-PUBLIC_PROBE_FIT = {"public_rate": 4e-3, "head_share": 0.1, "weight_decay": 0.0, "batch_size": 32, "root_steps": 20}
+PUBLIC_PROBE_FIT = {"public_rate": 4e-3, "head_share": 0.1, "weight_decay": 0.0, "batch_size": 32, "root_steps": 35}
 
 
 class Transcript:

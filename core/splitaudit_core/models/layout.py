@@ -63,6 +63,9 @@ def unpack_layout(path: Path) -> tuple[nn.Module, set[str]]:
     buffers = own_buffers(model)
     unknown = {name for name, value in buffers.items() if value.is_meta and value.is_floating_point()}
     constants = {name: value.clone() for name, value in buffers.items() if not value.is_meta}
+    for layer in (each for each in model.modules() if isinstance(each, nn.RNNBase)):
+        for name, parameter in list(layer.named_parameters(recurse=False)):  # Its weak references forbid a swap.
+            setattr(layer, name, nn.Parameter(torch.ones_like(parameter, device="cpu"), parameter.requires_grad))
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_meta:  # Swapping in place keeps tied weights tied.
             storage = torch.full_like(tensor, tensor.is_floating_point(), device="cpu")  # Scales 1, counters 0.

@@ -72,6 +72,8 @@ def _estimate_seconds(groups: Sequence[Group], cutter: Cutter, inputs: Inputs) -
 
 
 def _attack_seconds(attack: Attack, pace: _Pace, classes: int) -> float:
+    if not attack.fits:
+        return 0
     queries = attack.queries * attack.sends_queries
     images = max(1, attack.samples if isinstance(attack.samples, int) and not queries else queries // min(classes, 20))
     rows = attack.fit.length(images, parameters=pace.server_parameters) * attack.fit.batch_size

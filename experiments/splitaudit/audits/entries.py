@@ -6,6 +6,7 @@ from typing import Any
 
 from splitaudit.audits.results import Role
 from splitaudit.audits.settings import AuditSettings, Holding
+from splitaudit.config import Config
 from splitaudit_attacker.attacks import Attack
 
 Table = dict[str, Any]
@@ -22,7 +23,10 @@ class Entry:
     table: Table
 
 
-def attack_entries(settings: AuditSettings, samples: int, classes: int, *, quick: bool) -> Iterator[Entry]:
+def attack_entries(
+    settings: AuditSettings, config: Config, samples: int, classes: int, *, quick: bool
+) -> Iterator[Entry]:
+    """Of several with one name and holding, the last is the one that its control repeats."""
     queries = min(settings.queries, QUICK_QUERIES) if quick else settings.queries
     held, other = {"samples": samples}, {"data": settings.auxiliary} if settings.auxiliary else {}
 
@@ -35,6 +39,19 @@ def attack_entries(settings: AuditSettings, samples: int, classes: int, *, quick
     for divisor in (10,) if quick else (100, 10):
         if (budget := queries // divisor) >= min(100, 2 * classes):
             yield entry("curve", "probe", f"probe-{budget}", queries=budget)
+    holdings: dict[Holding, Table] = {"no-data": {}, "other-images": other, "training-images": held | other}
+    if config.public_weights:
+        yield entry("floor", "public", "floor-public")
+    if config.public_weights and not quick:  # Weights that fine-tuning left far behind are a worse start than none.
+        yield entry("attack", "probe", "probe-random-start", **holdings[settings.attacker], from_public=False)
+        if settings.attacker == "training-images":
+            yield entry("floor", "train", "floor-random-start", **held, from_public=False)
+            yield entry("outsider", "naive", "outsider-random-start", **held, from_public=False)
+    if config.server.predictions:
+        yield entry("attack", "knockoff", "knockoff")
+        if other:
+            yield entry("attack", "knockoff", "knockoff-other-images", **other)
+        yield entry("attack", "knockoff", "knockoff-training-images", **held, **other)
     yield entry("attack", "probe", "probe")
     yield entry("attack", "probe", "probe-training-images", **held)
     if other:

@@ -126,7 +126,7 @@ class Measurer:
                 yield Caveat(text=UNNAMED)
         configs = [cell.config for cell in cells]
         if not any(each.inverts_training for each in configs):
-            if any(each.training.mode != "frozen" for each in configs):
+            if any(each.training_is_seen for each in configs):
                 text = "assessment.invert_training is false, so what the server sees during training was not measured"
                 yield Caveat(text=text, blocks=limits.limits_inversion)
             elif not all(each.pretrained for each in configs):
@@ -134,5 +134,7 @@ class Measurer:
 
 
 def _has_unnamed_start(config: Config) -> bool:
-    given = config.brings_weights or config.training.epochs == 0
+    # Nothing shows where the values in a model from memory came from, even if it is to be trained further.
+    held = config.model.module is not None and config.training.mode != "scratch"
+    given = held or config.brings_weights or config.training.epochs == 0
     return given and not (config.model.public_weights or config.model.start_from)

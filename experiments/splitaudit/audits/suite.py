@@ -35,7 +35,7 @@ class Suite:
         if (self.settings.samples or 0) > (available := len(self._dataset.train)):
             raise InputError(f"audit.samples is {self.settings.samples}, but the training set has {available} images")
         samples = self.settings.samples or max(1, available // self._config.training.clients)
-        self._entries = list(attack_entries(self.settings, samples, self._dataset.classes, quick=quick))
+        self._entries = list(attack_entries(self.settings, self._config, samples, self._dataset.classes, quick=quick))
 
     @property
     def own_defences(self) -> str:
@@ -84,7 +84,6 @@ class Suite:
 
         Without `exact`, Probe-ME fits even a last layer that it could read.
         """
-        # Of several with the same name, the last holds most.
         held = {
             each.table["name"]: each.table
             for each in self._entries
