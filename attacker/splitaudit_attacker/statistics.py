@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from splitaudit_attacker.fit_settings import FitSettings
@@ -36,13 +36,15 @@ def adapt_to_real_images(bench: Workbench, settings: FitSettings) -> None:
 
 
 @torch.no_grad()
-def estimate_statistics(bench: Workbench, activations: Tensor, settings: FitSettings) -> None:
-    """Replace the server half's running statistics by those of `activations`. It ends in eval mode."""
-    server = bench.surrogate.server.eval()
-    kept = PublicStart.of(bench, server).frozen_norms if settings.keep_frozen else []
-    with _batch_statistics([layer for layer in batch_norms(server) if layer not in kept]), without_dropout():
-        for batch in activations.tensor_split(max(1, len(activations) // CHUNK)):
-            server(batch.clone() if len(batch) > 1 else torch.cat([batch, batch]))
+def estimate_statistics(
+    bench: Workbench, inputs: Tensor, settings: FitSettings, module: nn.Module | None = None
+) -> None:
+    """Replace the running statistics of `module`, or of the server half, by those of `inputs`. It ends in eval mode."""
+    module = (bench.surrogate.server if module is None else module).eval()
+    kept = PublicStart.of(bench, module).frozen_norms if settings.keep_frozen else []
+    with _batch_statistics([layer for layer in batch_norms(module) if layer not in kept]), without_dropout():
+        for batch in inputs.tensor_split(max(1, len(inputs) // CHUNK)):
+            module(batch.clone() if len(batch) > 1 else torch.cat([batch, batch]))
 
 
 @contextmanager

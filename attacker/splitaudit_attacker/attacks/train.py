@@ -8,11 +8,13 @@ from torch import Tensor, nn
 from splitaudit_attacker.attacks.base import Attack, Findings
 from splitaudit_attacker.fit_settings import PUBLIC_FIT, FitSettings
 from splitaudit_attacker.fitting import Batch, Examples, fit_classifier
+from splitaudit_attacker.statistics import STAND_INS, estimate_statistics
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.images import augment, normalise
 from splitaudit_core.models.weights import reset_weights
 
 MIN_VIEWS = 4  # A cache with fewer views of each image would lose the good of augmentation.
+LEAST_FOR_STATISTICS = 32
 # On a few real images, AdamW memorises the true labels sooner than SGD does, and so agrees less with the victim.
 SAMPLE_FIT = FitSettings(min_epochs=20, optimizer="sgd", learning_rate=0.02, weight_decay=5e-4)
 PUBLIC_SAMPLE_FIT = PUBLIC_FIT | {"public_rate": 1e-2, "steps": 200, "batch_size": 64}
@@ -35,6 +37,7 @@ class Train(Attack):
     def run(self, bench: Workbench) -> Findings:
         bench.oracle.finish()
         fit_classifier(bench, bench.surrogate.server, sample_examples(bench, self.fit.cache), self.fit)
+        settle_on_plain_samples(bench, bench.surrogate.server, self.fit)
         return Findings()
 
 
@@ -63,6 +66,18 @@ class Naive(Attack):
             return augment(samples.pixels[rows], bench.architecture.images, bench.generator), samples.labels[rows]
 
         fit_classifier(bench, bench.surrogate.whole, Examples(len(samples), augmented), self.fit)
+        settle_on_plain_samples(bench, bench.surrogate.whole, self.fit)
+
+
+def settle_on_plain_samples(bench: Workbench, module: nn.Module, settings: FitSettings) -> None:
+    """The short fit from public weights leaves the statistics of augmented images, which real ones do not have."""
+    assert bench.samples is not None
+    if settings.public_rate and (rows := min(STAND_INS, len(bench.samples))) >= LEAST_FOR_STATISTICS:
+        if module is bench.surrogate.whole:
+            inputs = sample_views(bench, slice(0, rows))[0]
+        else:
+            inputs = bench.encode_all(rows, lambda views: sample_views(bench, views)[0])
+        estimate_statistics(bench, inputs, settings, module)
 
 
 def sample_views(bench: Workbench, views: slice) -> tuple[Tensor, Tensor]:
