@@ -49,13 +49,20 @@ class Learner:
             return self._loss(matcher, batch)
 
         with twice_differentiable(server):
-            if start.body and start.frozen and settings.keep_frozen:
-                fit(bench, server, examples, loss, settings.model_copy(update={"head_share": 1.0}))
-                if self._errors(matcher, self._batch(rows - CHECKED_ROWS, rows))[1] < HEAD_SUFFICES:
-                    return
-                settings = settings.model_copy(update={"keep_frozen": False})
-                estimate_statistics(bench, self.evidence.activations[:rows][-STATISTICS_ROWS:], settings)
+            if not (start.body and start.frozen and settings.keep_frozen):
+                fit(bench, server, examples, loss, settings)
+                return
+            fit(bench, server, examples, loss, settings.model_copy(update={"head_share": 1.0}))
+            if self._errors(matcher, self._batch(rows - CHECKED_ROWS, rows))[1] < HEAD_SUFFICES:
+                return
+            # A wide head can need more answers than there are yet, so the other layers may still be as they were.
+            judged = self._batch(len(self.evidence) - max(2, self._held_out()), len(self.evidence))
+            head_alone, its_loss = snapshot(server.state_dict()), self._loss(matcher, judged).item()
+            settings = settings.model_copy(update={"keep_frozen": False})
+            estimate_statistics(bench, self.evidence.activations[:rows][-STATISTICS_ROWS:], settings)
             fit(bench, server, examples, loss, settings)
+            if its_loss < self._loss(matcher, judged):
+                server.load_state_dict(head_alone)
 
     def try_random_start(self, settings: FitSettings) -> bool:
         """If the fit from public weights is poor, fit from random ones too, and keep the better. True if that was."""
