@@ -41,8 +41,9 @@ def test_every_published_attack_is_ejected_and_scored_on_what_it_had(frozen, tmp
 
 def test_reporting_alone_changes_no_answer(frozen, tmp_path):
     attack = {"name": "gm", "queries": 2560, "fit": {"steps": 5}}
-    (flagged,) = run_in_threads(guarded(frozen, attack, guard={"action": "report"}), tmp_path / "watched").attacks
-    run_in_threads(frozen(attack), tmp_path / "plain")
+    # In processes, since threads share the generator that draws the surrogate's first weights.
+    (flagged,) = splitaudit.run(guarded(frozen, attack, guard={"action": "report"}), tmp_path / "watched").attacks
+    splitaudit.run(frozen(attack), tmp_path / "plain")
     assert (flagged.queries, flagged.flags[0].queries) == (2560, 4 * 128)
     assert any("nearer to recent rows" in reason for reason in flagged.flags[0].reasons)
     assert identical(*(tmp_path / run / "attacker-gm" / "surrogate.safetensors" for run in ("watched", "plain")))
