@@ -11,7 +11,7 @@ import typer
 
 from benchmarks import attacks, capacity, commands, memory, scaling, throughput
 from benchmarks.rig import Rig
-from splitaudit.processes import ALLOCATOR_ENVIRONMENT
+from splitaudit.backends.processes import ALLOCATOR_ENVIRONMENT
 
 SECTIONS = {
     "training": throughput.training,

@@ -1,11 +1,11 @@
 """Each attack at N=8, from joining to its surrogate, beside what the authors' recipe would take on this machine."""
 
 from benchmarks.rig import Rig, Tables, heading, row
-from splitaudit.config_file import load_config
-from splitaudit.results import Results
+from splitaudit.config.loading import load_config
+from splitaudit.evaluation.results import Results
 from splitaudit_attacker.attacks import Attack
-from splitaudit_attacker.fitting import FITTING
-from splitaudit_core.journal import Journal
+from splitaudit_attacker.fitting.loop import FITTING
+from splitaudit_core.runtime.metrics import MetricsLogger
 
 # Their code's cost at 100,000 queries, in images of the plain training loop, extrapolated from a few steps of each.
 AUTHORS_COST = {"craft": 0.84e6, "gan": 3.2e6, "gm": 29e6, "train": 0.31e6, "softtrain": 13 * 0.31e6}
@@ -26,7 +26,7 @@ def measure(rig: Rig) -> None:
     baseline = rig.baseline()
     for attack, result in zip(load_config(config).attack, results.attacks, strict=True):
         assert result.seconds is not None
-        found = result.seconds + (0 if rig.full else _time_left_out(attack, Journal(run.attacker(attack.id))))
+        found = result.seconds + (0 if rig.full else _time_left_out(attack, MetricsLogger(run.attacker(attack.id))))
         comparison = ["", ""]
         if attack.name in AUTHORS_COST:
             authors, total = AUTHORS_COST[attack.name] / baseline, total + found
@@ -45,7 +45,7 @@ def _shortened(entry: Tables) -> Tables:
     return entry | {"queries": SHORT_QUERIES, "fit": {"steps": SHORT_STEPS}} | whole_batches
 
 
-def _time_left_out(attack: Attack, journal: Journal) -> float:
+def _time_left_out(attack: Attack, metrics: MetricsLogger) -> float:
     """Each phase takes time in proportion to its queries or its steps, but for a cache of fixed size."""
     by_queries = attack.queries / SHORT_QUERIES
     steps = attack.fit.length(attack.queries // CLASSES) if attack.name == "probe" else attack.fit.steps
@@ -53,5 +53,5 @@ def _time_left_out(attack: Attack, journal: Journal) -> float:
         FITTING: by_queries if attack.name == "emgan" else steps / SHORT_STEPS,
         CACHING: by_queries if attack.name == "craft" else 1,
     }
-    phases = (line for line in journal.recorded() if "task" in line)
+    phases = (line for line in metrics.recorded() if "task" in line)
     return sum(float(phase["seconds"]) * (factors.get(str(phase["task"]), by_queries) - 1) for phase in phases)

@@ -7,9 +7,9 @@ import psutil
 
 import splitaudit
 from benchmarks.rig import BATCH, Rig, heading, row, serving
-from splitaudit.processes import Child
-from splitaudit.runs import RunFolder
-from splitaudit_core.journal import Journal
+from splitaudit.backends.processes import Child
+from splitaudit.runs.folder import RunFolder
+from splitaudit_core.runtime.metrics import MetricsLogger
 
 EPOCHS = 2
 
@@ -29,7 +29,7 @@ def measure(rig: Rig) -> None:
         }
         run = RunFolder(splitaudit.prepare(config, rig.new_path()))
         busy, memory = _serve(run, clients)
-        *_, last = Journal(run.server).recorded()
+        *_, last = MetricsLogger(run.server).recorded()
         cells = [f"{1000 * busy / clients:.0f}", f"{float(last['seconds']):.1f}", f"{memory / 1e9:.2f}"]
         row(f"{clients:,} clients, width {width:g}, N={cut}, batch {batch}", cells)
 
@@ -45,6 +45,6 @@ def _serve(run: RunFolder, clients: int) -> tuple[float, int]:
                 raise splitaudit.RunError(client.failure())
             with suppress(psutil.Error):
                 memory = max(memory, server.memory_info().rss)
-                busy[len(list(Journal(run.server).recorded()))] = sum(server.cpu_times()[:2])
+                busy[len(list(MetricsLogger(run.server).recorded()))] = sum(server.cpu_times()[:2])
             time.sleep(0.005)
     return busy[EPOCHS - 1] - busy[EPOCHS - 2], memory

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import splitaudit
 from benchmarks.rig import Rig, heading, row, seconds, serving
-from splitaudit.runs import RunFolder
+from splitaudit.runs.folder import RunFolder
 
 SMALL = """
 model.width = 0.125

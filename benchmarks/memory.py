@@ -10,7 +10,7 @@ import psutil
 
 import splitaudit
 from benchmarks.rig import BATCH, Rig, Tables, compare, heading, row
-from splitaudit_core.journal import METRICS
+from splitaudit_core.runtime.metrics import METRICS
 
 INTERVAL = 0.2
 MANY_CLIENTS, MANY_EPOCHS = 100, 30

@@ -12,11 +12,11 @@ import torch
 from torch.nn import functional as F
 
 import splitaudit
-from splitaudit.processes import Child, Children
-from splitaudit.runs import RunFolder
-from splitaudit_core.files import write_tensors
-from splitaudit_core.journal import Journal
-from splitaudit_core.models.vgg import vgg11
+from splitaudit.backends.processes import Child, Children
+from splitaudit.runs.folder import RunFolder
+from splitaudit_core.models.builtin.vgg import vgg11
+from splitaudit_core.runtime.files import write_tensors
+from splitaudit_core.runtime.metrics import MetricsLogger
 
 BATCH, CLIENTS, IMAGE = 128, 10, (3, 32, 32)
 LOOP_SECONDS = 6.0
@@ -91,7 +91,7 @@ def seconds(action: Callable[[], object]) -> float:
 
 def last_epoch_rate(run: RunFolder) -> float:
     """Images a second, with the epoch's sync and checkpoints."""
-    *_, last = Journal(run.server).recorded()
+    *_, last = MetricsLogger(run.server).recorded()
     return float(last["images"]) / float(last["seconds"])
 
 

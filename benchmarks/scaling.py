@@ -1,7 +1,7 @@
 """What ten times as much costs, on a narrow model, where overheads show most. Process start-up is left out."""
 
 from benchmarks.rig import BATCH, Rig, compare, heading
-from splitaudit_core.journal import Journal
+from splitaudit_core.runtime.metrics import MetricsLogger
 
 
 def measure(rig: Rig) -> None:
@@ -13,7 +13,7 @@ def measure(rig: Rig) -> None:
     attacks = [{"name": "craft", "id": f"craft-{each}", "queries": each, "fit": {"steps": 1}} for each in budgets]
     model = rig.frozen_model(5, rig.width / 8)
     run = rig.run({"data": {"source": rig.images(BATCH)}, "model": model, "attack": attacks})
-    more, fewer = (float(next(Journal(run.attacker(f"craft-{each}")).recorded())["seconds"]) for each in budgets)
+    more, fewer = (float(next(MetricsLogger(run.attacker(f"craft-{each}")).recorded())["seconds"]) for each in budgets)
     compare("Queries, 25,600 against 2,560", more, fewer, digits=2)
 
 
@@ -23,5 +23,5 @@ def _epoch_seconds(rig: Rig, *, clients: int, steps: int) -> float:
         "model": {"width": rig.width / 8},
         "training": {"clients": clients, "epochs": 2},
     }
-    *_, last = Journal(rig.run(config).server).recorded()
+    *_, last = MetricsLogger(rig.run(config).server).recorded()
     return float(last["seconds"])

@@ -20,17 +20,17 @@ from benchmarks.rig import (
     rows_per_second,
     serving,
 )
-from splitaudit.processes import Child
-from splitaudit.runs import RunFolder
+from splitaudit.backends.processes import Child
+from splitaudit.runs.folder import RunFolder
 from splitaudit_client.connection import Connection
-from splitaudit_core.engine import Engine, start_engine
-from splitaudit_core.models.split import split
-from splitaudit_core.models.vgg import vgg11
+from splitaudit_core.models.builtin.vgg import vgg11
+from splitaudit_core.models.cutting.split import split
 from splitaudit_core.parties import AttackerParty
+from splitaudit_core.runtime.compute import Compute, start_compute
 from splitaudit_core.settings import ComputeSettings
 from splitaudit_core.wire.credentials import trusted_certificate
-from splitaudit_server.calls import Step
-from splitaudit_server.layers import FrozenLayers
+from splitaudit_server.rpc.calls import Step
+from splitaudit_server.training.layers import FrozenLayers
 
 CUTS = (5, 8)
 CIFAR_STEPS, SHORT_STEPS = 39, 4
@@ -39,7 +39,7 @@ ROUND_TRIP = 0.02
 
 def training(rig: Rig) -> None:
     heading("Training, ten clients, images a second", "gRPC", "Plain loop", "Ratio")
-    bfloat16 = Engine(ComputeSettings()).bfloat16
+    bfloat16 = Compute(ComputeSettings()).bfloat16
     for precision, cut in itertools.product(["auto", *["float32"] * bfloat16], CUTS):
         config = _two_epochs(rig, {"width": rig.width, "server_layers": cut}) | {"compute": {"precision": precision}}
         rate = last_epoch_rate(rig.run(config))
@@ -85,8 +85,8 @@ def _relayed_training(rig: Rig, config: Tables, round_trip: float) -> float:
 def _local_query_rate(rig: Rig, cut: int) -> float:
     """The server's own code, without the network."""
     steps = itertools.cycle([Step(0, 0, *_batch(rig, cut)), Step(0, 0, *_batch(rig, cut))])
-    with start_engine(ComputeSettings()) as engine:
-        layers = FrozenLayers(engine.place(split(vgg11(width=rig.width), cut).server), engine)
+    with start_compute(ComputeSettings()) as compute:
+        layers = FrozenLayers(compute.place(split(vgg11(width=rig.width), cut).server), compute)
         return rows_per_second(lambda: layers.gradient(next(steps)))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from splitaudit_core.models.vgg import vgg11
+from splitaudit_core.models.builtin.vgg import vgg11
 
 
 def small(dropout=0.2):

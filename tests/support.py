@@ -18,7 +18,7 @@ import torch
 from safetensors.torch import load_file
 
 import splitaudit
-from splitaudit.config_file import LISTS
+from splitaudit.config.loading import LISTS
 from splitaudit_client.connection import Connection, Refused
 from splitaudit_core.settings import NetworkSettings
 from splitaudit_core.wire.credentials import trusted_certificate

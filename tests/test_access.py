@@ -20,7 +20,7 @@ from splitaudit_core.wire.channels import dial
 from splitaudit_core.wire.codec import encode, encode_weights
 from splitaudit_core.wire.credentials import trusted_certificate
 from splitaudit_server.records import ServerRecords
-from splitaudit_server.service import MAX_OPEN_CALLS
+from splitaudit_server.rpc.service import MAX_OPEN_CALLS
 from support import (
     ACTIVATIONS,
     LABELS,

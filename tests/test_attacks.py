@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import models
 import splitaudit
 from splitaudit_attacker.attacks.softtrain import soft_labels
-from splitaudit_server.layers import FrozenLayers
+from splitaudit_server.training.layers import FrozenLayers
 from support import (
     PATIENCE,
     address_of,

@@ -13,10 +13,10 @@ import splitaudit
 from splitaudit.audits import controls
 from splitaudit.audits.measures import Measurer
 from splitaudit.audits.suite import Suite
-from splitaudit.config_file import ConfigTables
-from splitaudit.inputs import Inputs
-from splitaudit.preparation import Preparation
-from splitaudit.runs import RunFolder, RunPlan
+from splitaudit.config.inputs import Inputs
+from splitaudit.config.loading import ConfigTables
+from splitaudit.runs.folder import RunFolder, RunPlan
+from splitaudit.runs.prepare import Preparation
 from support import command, write_config
 
 NOISE, L1 = {"name": "gradient-noise"}, {"name": "l1"}

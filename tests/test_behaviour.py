@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from models import plain
-from splitaudit.behaviour import behaviour_of
+from splitaudit.victim.behaviour import behaviour_of
 
 IMAGES = torch.randn(2, 1, 8, 8, generator=torch.Generator().manual_seed(0))
 SOURCE = """
@@ -34,9 +34,9 @@ def build():
 """
 DESCRIBE = """
 import sys, torch
-from splitaudit.config_file import load_config
-from splitaudit.inputs import Inputs
-from splitaudit.victim import build_victim
+from splitaudit.config.loading import load_config
+from splitaudit.config.inputs import Inputs
+from splitaudit.victim.build import build_victim
 torch.set_num_threads(int(sys.argv[3]))
 config = load_config({"data": {"source": sys.argv[1]}, "model": {"name": sys.argv[2], "server_layers": 1}})
 print(build_victim(config, Inputs().dataset(config)).behaviour.hex())

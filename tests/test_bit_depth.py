@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 
 import splitaudit
-from splitaudit.identity import digest
-from splitaudit_core.data.images import joined, loaded, read_pixels, write_pixels
+from splitaudit.config.identity import digest
+from splitaudit_core.data.images.pixels import joined, loaded, read_pixels, write_pixels
 from splitaudit_core.data.sources import Reading, load_dataset, load_images
-from splitaudit_core.files import read_tensors, write_tensors
+from splitaudit_core.runtime.files import read_tensors, write_tensors
 
 CPU = torch.device("cpu")
 STREAMED = Reading(stream=True)

@@ -9,9 +9,9 @@ from torch.nn import functional as F
 
 import splitaudit
 from models import plain, trained
-from splitaudit_core.engine import Engine
 from splitaudit_core.models.architecture import build_surrogate
 from splitaudit_core.parties import AttackerParty
+from splitaudit_core.runtime.compute import Compute
 from splitaudit_core.settings import ComputeSettings
 from support import attack_in_threads
 
@@ -54,8 +54,8 @@ def prepared(config, tmp_path, model, **tables):
     """The attacker's model before it is fitted, the server's first weights, and the run."""
     settings = config(data=PIXELS, attack=[{"name": "gm"}], **tables) | {"model": {"server_layers": 1} | model}
     folder = (run := splitaudit.prepare(settings, tmp_path / "run")) / "attacker-gm"
-    engine = Engine(ComputeSettings(device="cpu"))
-    surrogate = build_surrogate(AttackerParty.read(folder).architecture, folder, engine, "same")
+    compute = Compute(ComputeSettings(device="cpu"))
+    surrogate = build_surrogate(AttackerParty.read(folder).architecture, folder, compute, "same")
     return surrogate, load_file(run / "server" / "initial.safetensors"), run
 
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import splitaudit
-from splitaudit.config import Config
-from splitaudit.config_file import ConfigTables, load_config
-from splitaudit_core.engine import start_engine
+from splitaudit.config.loading import ConfigTables, load_config
+from splitaudit.config.schema import Config
+from splitaudit_core.runtime.compute import start_compute
 from splitaudit_core.settings import ComputeSettings
 
 
@@ -166,9 +166,9 @@ def test_threads_are_weighed_where_they_are_started(config, monkeypatch, tmp_pat
     monkeypatch.setattr("joblib.cpu_count", lambda: 2)
     assert splitaudit.prepare(config(compute={"threads": 128}), tmp_path / "for-a-larger-host").exists()
     with pytest.raises(splitaudit.InputError, match="limit is 64 on these 2 cores"):
-        start_engine(ComputeSettings(threads=128)).__enter__()
+        start_compute(ComputeSettings(threads=128)).__enter__()
     with pytest.raises(splitaudit.InputError, match="--threads asks for 100,000"):
-        start_engine(ComputeSettings(), threads=100_000).__enter__()
+        start_compute(ComputeSettings(), threads=100_000).__enter__()
     for settings, threads in ((ComputeSettings(threads=4), None), (ComputeSettings(threads=128), 4)):
-        with start_engine(settings, threads=threads):
+        with start_compute(settings, threads=threads):
             assert torch.get_num_threads() == 4

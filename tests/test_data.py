@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from sklearn.datasets import load_digits
 
 import splitaudit
-from splitaudit_core.data.images import augment, conform
+from splitaudit_core.data.images.pixels import augment, conform
 from splitaudit_core.data.sources import Reading, load_dataset, load_images
 from splitaudit_core.settings import ImageFormat
 

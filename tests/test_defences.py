@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import splitaudit
-from splitaudit.config_file import load_config
+from splitaudit.config.loading import load_config
 from splitaudit_core.defences.answers import GradientClipping, GradientNoise, GradientQuantisation
 from splitaudit_core.defences.penalties import DistanceCorrelation
 from splitaudit_core.defences.perturbations import Dropout, LaplaceNoise, TopK

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import splitaudit
-from splitaudit.containers import chosen_config
+from splitaudit.backends.compose import chosen_config
 from support import (
     PATIENCE,
     checkpoint_exists,

@@ -13,7 +13,7 @@ import pytest
 import typer.main
 
 from splitaudit.cli import app
-from splitaudit.config_file import ConfigTables
+from splitaudit.config.loading import ConfigTables
 from splitaudit.sweeps.grid import expand
 
 ROOT = Path(__file__).parents[1]

@@ -10,7 +10,7 @@ import pytest
 
 import splitaudit
 from splitaudit.reports.folders import page_of
-from support import NO_TRIALS, identical
+from support import MODELS, NO_TRIALS, identical
 
 RELEASE = "2b58802"
 PACKAGES = ("core", "server", "client", "attacker", "experiments")
@@ -82,8 +82,9 @@ def test_its_runs_are_reported_scored_and_resumed(released, config, tmp_path):
 
 
 @pytest.mark.long
-def test_its_audits_keep_their_verdicts(released, frozen, tmp_path):
-    settings = frozen(audit={"cuts": [3], "queries": 1000})
+def test_its_audits_keep_their_verdicts(released, frozen, tmp_path, tmp_path_factory):
+    (models := tmp_path_factory.mktemp("models") / "models.py").write_text(MODELS.read_text().replace(".builtin", ""))
+    settings = frozen(model={"name": f"{models}:small"}, audit={"cuts": [3], "queries": 1000})
     released(f"splitaudit.audit({settings!r}, {str(tmp_path)!r}, quick=True)")
     old = (tmp_path / "audit.csv").read_text(encoding="utf-8-sig").splitlines()[1].split(",")
     splitaudit.report(tmp_path)

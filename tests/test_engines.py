@@ -71,7 +71,7 @@ def listening(address):
 
 
 def worker_of_a_party(cluster):
-    """A party's parent is the nursery, and the nursery's is the worker."""
+    """A party's parent is the fork server, and the fork server's is the worker."""
     server = child_named(cluster, "splitaudit server")
     return server and server.parent().parent()
 

@@ -160,15 +160,15 @@ def test_run_outlives_a_killed_client_and_resumes_without_its_checkpoint(config,
     assert (absence.client, len(absence.epochs) >= 3, 20 in absence.epochs) == ("client-1", True, False)
 
 
-@pytest.mark.parametrize("conduct", ["never joins", "falls silent", "sends only refused steps"])
-def test_an_attacker_never_holds_up_the_honest_clients_for_good(config, tmp_path, conduct):
+@pytest.mark.parametrize("behaviour", ["never joins", "falls silent", "sends only refused steps"])
+def test_an_attacker_never_holds_up_the_honest_clients_for_good(config, tmp_path, behaviour):
     settings = config(training={"mode": "scratch"}, network={"deadline": 3}, attack=[{"name": "gan"}])
     server, address = serve_in_thread(run := splitaudit.prepare(settings, tmp_path / "run"))
     clients = clients_in_thread(run, address, 0, 1, 2)
     with connect(run / "attacker-gan", address, deadline=3) as attacker, attacker.heartbeat():
-        if conduct != "never joins":
+        if behaviour != "never joins":
             epoch = attacker.join()().schedule.first_epoch
-        if conduct == "sends only refused steps":
+        if behaviour == "sends only refused steps":
             overflow = epoch, 0, torch.full((2, 32, 4, 4), 1e30), torch.tensor([0, 1])
             wait_until(lambda: refusal(attacker.step(*overflow))[0] != StatusCode.OUT_OF_RANGE)
         clients.result(PATIENCE)
@@ -190,7 +190,7 @@ def test_a_frozen_server_waits_for_a_busy_attacker_but_not_for_a_dead_one(frozen
 
 
 def test_run_ends_a_stalled_attacker(frozen, tmp_path, monkeypatch):
-    monkeypatch.setattr("splitaudit.launch.EXIT_GRACE", 0)
+    monkeypatch.setattr("splitaudit.backends.local.EXIT_GRACE", 0)
     run = tmp_path / "run"
     attempt = in_thread(splitaudit.run, frozen({"name": "gan"}, network={"deadline": 2}), run, progress=False)
     wait_until((run / "attacker-gan" / "progress.json").exists)

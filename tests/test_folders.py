@@ -9,8 +9,8 @@ import torch
 from PIL import ExifTags, Image
 
 import splitaudit
-from splitaudit_core.data.image_files import ImageFiles
-from splitaudit_core.data.images import loaded
+from splitaudit_core.data.images.pixels import loaded
+from splitaudit_core.data.images.reading.files import ImageFiles
 from splitaudit_core.data.sources import Reading, load_dataset
 from support import identical, write_config
 

@@ -6,9 +6,9 @@ from safetensors.torch import save_file
 from torch import nn
 
 from models import digits, plain, trained
-from splitaudit.config_file import load_config
-from splitaudit.given_model import resolve_model
-from splitaudit.inputs import Inputs
+from splitaudit.config.inputs import Inputs
+from splitaudit.config.loading import load_config
+from splitaudit.victim.resolve import resolve_model
 
 SOURCE = """
 from pathlib import Path

@@ -8,9 +8,9 @@ from torchmetrics.functional import image as reference
 
 import splitaudit
 from splitaudit_client.batches import EpochBatches
-from splitaudit_core.data.images import ImageSet
+from splitaudit_core.data.images.pixels import ImageSet
+from splitaudit_core.data.images.similarity import psnr, ssim
 from splitaudit_core.inversion.decoders import Decoder
-from splitaudit_core.inversion.similarity import psnr, ssim
 from splitaudit_core.models.architecture import build_split
 from splitaudit_core.parties import ClientParty
 from support import NO_TRIALS, command, run_in_threads, write_config

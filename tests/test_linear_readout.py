@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from splitaudit_server.layers import FrozenLayers
+from splitaudit_server.training.layers import FrozenLayers
 from support import attack_in_threads
 
 WIDTH = 16

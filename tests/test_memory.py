@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 import splitaudit
-from splitaudit_core import memory
 from splitaudit_core.data.sources import Reading, load_dataset, load_images
+from splitaudit_core.runtime import memory
 
 ROOM = 100_000_000
 

@@ -16,9 +16,9 @@ from torch.nn.utils import parametrizations, prune
 
 import splitaudit
 from models import digits, plain
-from splitaudit.config_file import load_config
-from splitaudit.inputs import Inputs
-from splitaudit.victim import build_victim
+from splitaudit.config.inputs import Inputs
+from splitaudit.config.loading import load_config
+from splitaudit.victim.build import build_victim
 from support import NO_TRIALS, run_in_threads, train_in_threads
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning", "ignore::UserWarning")

@@ -8,8 +8,8 @@ from torch.nn.utils import prune
 
 import splitaudit
 from splitaudit_core.models.architecture import build_split, pack_layout
-from splitaudit_core.models.split import split
-from splitaudit_core.models.vgg import vgg11
+from splitaudit_core.models.builtin.vgg import vgg11
+from splitaudit_core.models.cutting.split import split
 from splitaudit_core.parties import AttackerParty
 from support import train_in_threads
 

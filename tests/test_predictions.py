@@ -9,13 +9,13 @@ from safetensors.torch import load_file
 
 import models
 import splitaudit
+from splitaudit.evaluation.transfer import Transfer, TransferSettings
 from splitaudit.reports.folders import page_of
 from splitaudit.reports.terminal import print_page
-from splitaudit.transfer import Transfer, TransferSettings
-from splitaudit_core.data.images import ImageSet, normalise
-from splitaudit_core.engine import Engine
-from splitaudit_core.journal import Journal
+from splitaudit_core.data.images.pixels import ImageSet, normalise
 from splitaudit_core.models.architecture import Architecture
+from splitaudit_core.runtime.compute import Compute
+from splitaudit_core.runtime.metrics import MetricsLogger
 from splitaudit_core.settings import ComputeSettings, ImageFormat
 from support import ACTIVATIONS, PATIENCE, attack_in_threads, connect, refusal, serve_in_thread
 
@@ -77,6 +77,6 @@ def test_examples_are_valid_images_within_their_steps_even_from_a_saturated_surr
     pixels = torch.rand(1, 1, 8, 8).round()
     clean = normalise(pixels, image_format)
     transfer = Transfer(TransferSettings(), ImageSet(pixels, surrogate(clean).argmax(1)), architecture)
-    for examples in transfer.craft(surrogate, Engine(ComputeSettings(device="cpu")), Journal(tmp_path)):
+    for examples in transfer.craft(surrogate, Compute(ComputeSettings(device="cpu")), MetricsLogger(tmp_path)):
         assert (examples - clean).abs().max() == pytest.approx(0.1, abs=1e-4)
         assert examples.abs().max() <= 2

@@ -10,13 +10,13 @@ from torch import nn
 from torch.nn import functional as F
 
 import models
-from splitaudit_attacker.probing.gates import movable_gates
-from splitaudit_attacker.probing.head import find_head, shrink_branches, start_head
-from splitaudit_attacker.probing.readout import read_probabilities
-from splitaudit_attacker.survey import centred
-from splitaudit_core.data.scenes import random_scenes
-from splitaudit_core.preconditioning import Soap
-from splitaudit_server.layers import FrozenLayers
+from splitaudit_attacker.attacks.probe.head import find_head, shrink_branches, start_head
+from splitaudit_attacker.attacks.probe.readout import read_probabilities
+from splitaudit_attacker.fitting.gates import movable_gates
+from splitaudit_attacker.fitting.survey import centred
+from splitaudit_core.data.images.scenes import random_scenes
+from splitaudit_core.optim.soap import Soap
+from splitaudit_server.training.layers import FrozenLayers
 from support import attack_in_threads, run_in_threads
 
 
@@ -71,8 +71,8 @@ def test_movable_gates_change_no_value_or_slope_but_let_a_bias_learn_from_slopes
 
     def derivatives():
         outputs = model(inputs)
-        (slope,) = torch.autograd.grad(outputs[:, 0].sum(), inputs, create_graph=True)
-        return outputs, slope, *torch.autograd.grad(slope.square().sum(), model[0].bias, materialize_grads=True)
+        (vjp,) = torch.autograd.grad(outputs[:, 0].sum(), inputs, create_graph=True)
+        return outputs, vjp, *torch.autograd.grad(vjp.square().sum(), model[0].bias, materialize_grads=True)
 
     with movable_gates():
         *gated, gated_pull = derivatives()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from splitaudit_attacker.probing.gates import movable_gates
+from splitaudit_attacker.fitting.gates import movable_gates
 from support import attack_in_threads
 
 
@@ -163,8 +163,8 @@ def test_every_form_of_relu_gets_the_same_movable_gate(relu):
         model, images = network(relu=make_relu), torch.randn(20, 1, 8, 8, requires_grad=True)
         with movable_gates():
             outputs = model(images)
-        (slope,) = torch.autograd.grad(outputs.sum(), images, create_graph=True)
-        return outputs, slope, *torch.autograd.grad(slope.square().sum(), model[3].bias)
+        (vjp,) = torch.autograd.grad(outputs.sum(), images, create_graph=True)
+        return outputs, vjp, *torch.autograd.grad(vjp.square().sum(), model[3].bias)
 
     torch.testing.assert_close(found := pull(RELUS[relu]), pull(nn.ReLU))
     assert found[2].any()

@@ -6,8 +6,8 @@ from safetensors.torch import load_file, save_file
 
 import models
 import splitaudit
-from splitaudit.predictions import Predictions
-from splitaudit.runs import RunFolder
+from splitaudit.evaluation.predictions import Predictions
+from splitaudit.runs.folder import RunFolder
 from support import attack_in_threads
 
 TRAIN = {"name": "train", "fit": {"steps": 2}}

@@ -7,7 +7,7 @@ import stat
 import pytest
 
 import splitaudit
-from splitaudit import preparation
+from splitaudit.runs import prepare as preparation
 from splitaudit.sweeps import planning
 from support import NO_TRIALS, attack_in_threads, command
 

@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import splitaudit
-from splitaudit.processes import Child, Children
+from splitaudit.backends.processes import Child, Children
 from support import (
     PATIENCE,
     all_gone,
@@ -35,7 +35,7 @@ def test_stopping_the_command_stops_every_child(config, tmp_path, stop, status):
         children = descendants(process)
         process.send_signal(stop)
         _, errors = process.communicate(timeout=PATIENCE)
-    assert (process.returncode, len(children)) == (status, 3), "the nursery, the server and a client"
+    assert (process.returncode, len(children)) == (status, 3), "the fork server, the server and a client"
     assert "Traceback" not in errors
     wait_until(lambda: all_gone(children))
 

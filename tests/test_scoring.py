@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import splitaudit
-from splitaudit import predictions
-from splitaudit.predictions import Predictions
-from splitaudit.runs import RunFolder
+from splitaudit.evaluation import predictions
+from splitaudit.evaluation.predictions import Predictions
+from splitaudit.runs.folder import RunFolder
 from support import NO_TRIALS, attack_in_threads, run_in_threads
 
 TRAIN = {"name": "train", "fit": {"steps": 2}}

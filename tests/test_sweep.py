@@ -6,7 +6,7 @@ import pytest
 from safetensors.torch import load_file
 
 import splitaudit
-from splitaudit.config_file import ConfigTables
+from splitaudit.config.loading import ConfigTables
 from splitaudit.reports.files import write_page
 from splitaudit.reports.of_sweep import sweep_page
 from splitaudit.sweeps.grid import expand

@@ -9,7 +9,7 @@ from torch import nn
 
 import splitaudit
 from splitaudit_core.models.architecture import BUILT_IN
-from splitaudit_core.models.split import counted_layers, split
+from splitaudit_core.models.cutting.split import counted_layers, split
 from support import attack_in_threads
 
 NETWORKS = {

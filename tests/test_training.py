@@ -13,7 +13,7 @@ from torch.nn import functional as F
 import models
 import splitaudit
 from splitaudit_client.batches import EpochBatches
-from splitaudit_core.data.images import ImageSet
+from splitaudit_core.data.images.pixels import ImageSet
 from splitaudit_core.parties import ClientParty
 from splitaudit_core.settings import ComputeSettings
 from support import PATIENCE, UnreliableLink, address_of, identical, started, train_in_threads

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from splitaudit.audits.controls import Undefended, Wanted, controls_of, wanted_controls
 from splitaudit.audits.gain import gains
-from splitaudit.audits.results import AttackScore, AuditResults, InversionScore, Setting
+from splitaudit.audits.results import AttackScore, AuditResults, CutVerdict, InversionScore
 from splitaudit.audits.settings import HOLDINGS, AuditSettings
 from splitaudit.audits.verdict import judge
-from splitaudit.caveats import Caveat
-from splitaudit.results import Likeness
+from splitaudit.evaluation.caveats import Caveat
+from splitaudit.evaluation.results import Likeness
 
 LIMITS = AuditSettings()
 
@@ -58,7 +58,7 @@ def setting(**changes):
         "test_images": 10_000,
     }
     unknown = dict.fromkeys(("floor", "inversion_mse", "inversion_ssim", "victim_accuracy", "accuracy_lost", "picture"))
-    return Setting(**unknown | figures | changes)
+    return CutVerdict(**unknown | figures | changes)
 
 
 def test_the_gain_is_the_share_of_the_victims_lead():

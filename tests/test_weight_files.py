@@ -11,7 +11,7 @@ from torch import nn
 
 from models import plain
 from splitaudit import InputError
-from splitaudit_core.models.weights import load_weights, read_weights, without_wrappers
+from splitaudit_core.models.weights.loading import load_weights, read_weights, without_wrappers
 from support import identical
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from splitaudit_core import winograd
+from splitaudit_core.runtime import winograd
 
 
 def close(found, expected):

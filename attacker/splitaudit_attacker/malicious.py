@@ -11,26 +11,26 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from splitaudit_attacker.attacks import AnyAttack, Attack, Findings
-from splitaudit_attacker.attacks.probe import Probe
-from splitaudit_attacker.attacks.salvage import fall_back
-from splitaudit_attacker.fitting import FITTING
-from splitaudit_attacker.lines import Line
-from splitaudit_attacker.oracle import FROZEN_BATCH, CutOff, open_oracle
-from splitaudit_attacker.probing.transcript import Transcript
-from splitaudit_attacker.scales import Scales
+from splitaudit_attacker.attacks.adaptive.fallback import fall_back
+from splitaudit_attacker.attacks.probe.attack import Probe
+from splitaudit_attacker.fitting.loop import FITTING
+from splitaudit_attacker.fitting.scales import Scales
+from splitaudit_attacker.fitting.transcript import Transcript
+from splitaudit_attacker.oracles.base import FROZEN_BATCH, CutOff, open_oracle
+from splitaudit_attacker.oracles.connection import AttackerConnection
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_client.connection import Connection
-from splitaudit_core.data.images import ImageSet, read_pixels
+from splitaudit_core.data.images.pixels import ImageSet, read_pixels
 from splitaudit_core.defences import find
 from splitaudit_core.defences.answers import Guard
-from splitaudit_core.engine import start_engine
 from splitaudit_core.errors import RunError
-from splitaudit_core.files import Weights, read_tensors, snapshot, write_bytes, write_json, write_tensors
-from splitaudit_core.journal import METRICS, Journal
 from splitaudit_core.models.architecture import build_surrogate
-from splitaudit_core.models.split import SplitModel
-from splitaudit_core.parties import AUXILIARY_DATA, PUBLIC_WEIGHTS, SURROGATE, TRAINING_DATA, AttackerParty, occupy
-from splitaudit_core.seeds import generator_for, seed_layers
+from splitaudit_core.models.cutting.split import SplitModel
+from splitaudit_core.parties import AUXILIARY_DATA, PUBLIC_WEIGHTS, SURROGATE, TRAINING_DATA, AttackerParty, lock_folder
+from splitaudit_core.runtime.compute import start_compute
+from splitaudit_core.runtime.files import Weights, read_tensors, snapshot, write_bytes, write_json, write_tensors
+from splitaudit_core.runtime.metrics import METRICS, MetricsLogger
+from splitaudit_core.runtime.seeds import generator_for, seed_layers
 from splitaudit_core.wire.credentials import trusted_certificate
 
 log = logging.getLogger(__name__)
@@ -51,15 +51,15 @@ def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads:
     party = AttackerParty.read(folder)
     attack: Attack = TypeAdapter(AnyAttack).validate_python(party.attack, context=folder)
     with ExitStack() as stack:
-        stack.enter_context(occupy(folder))
-        engine = stack.enter_context(start_engine(party.compute, threads=threads))
+        stack.enter_context(lock_folder(folder))
+        compute = stack.enter_context(start_compute(party.compute, threads=threads))
         certificate = trusted_certificate(folder, insecure=insecure)
         connections = [
             stack.enter_context(Connection(address, token, certificate, party.network)) for token in party.tokens
         ]
         stack.enter_context(connections[0].heartbeat())
         seed_layers(party.seed)
-        surrogate = build_surrogate(party.architecture, folder, engine, attack.surrogate)
+        surrogate = build_surrogate(party.architecture, folder, compute, attack.surrogate)
         public = _public_weights(folder, surrogate)
         random_start = snapshot(surrogate.server.state_dict()) if public else {}
         surrogate.whole.load_state_dict(public, strict=False)
@@ -70,27 +70,27 @@ def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads:
         (folder / METRICS).unlink(missing_ok=True)  # An interrupted attack starts again from its beginning.
         started = time.monotonic()
         guard = find(Guard, party.architecture.defences)
-        lines = [Line(*each, guard) for each in zip(connections, sessions, strict=True)]
+        lines = [AttackerConnection(*each, guard) for each in zip(connections, sessions, strict=True)]
         rows = party.honest.rows if attack.mimics_clients else FROZEN_BATCH
         queries = attack.queries if attack.sends_queries else 0
-        oracle = open_oracle(surrogate.client, engine, lines, sessions[0], queries=queries, rows=rows)
+        oracle = open_oracle(surrogate.client, compute, lines, sessions[0], queries=queries, rows=rows)
         log.info("%s joined with %d queries to spend", attack.id, oracle.remaining)
         bench = Workbench(
             oracle=oracle,
             surrogate=surrogate,
             architecture=party.architecture,
             honest=party.honest,
-            samples=ImageSet.read(samples, engine.device) if samples.exists() else None,
-            auxiliary=read_pixels(auxiliary, engine.device) if auxiliary.exists() else None,
+            samples=ImageSet.read(samples, compute.device) if samples.exists() else None,
+            auxiliary=read_pixels(auxiliary, compute.device) if auxiliary.exists() else None,
             public=public,
             generator=generator_for(party.seed, "attack"),
-            engine=engine,
-            journal=Journal(folder),
+            compute=compute,
+            metrics=MetricsLogger(folder),
             random_start=random_start,
         )
         findings = _run_to_the_end(attack.suited_to(bench), bench, guard)
         write_tensors(folder / SURROGATE, surrogate.whole.state_dict())
-        fitting = sum(float(line["seconds"]) for line in bench.journal.recorded() if line.get("task") == FITTING)
+        fitting = sum(float(line["seconds"]) for line in bench.metrics.recorded() if line.get("task") == FITTING)
         report = Report(
             seconds=round(time.monotonic() - started, 2),
             fit_seconds=round(fitting, 2),

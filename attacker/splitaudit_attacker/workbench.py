@@ -7,15 +7,15 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from splitaudit_attacker.oracle import GradientOracle
-from splitaudit_attacker.scales import Scales
-from splitaudit_core.data.images import ImageSet, Pixels, joined
-from splitaudit_core.engine import Engine
-from splitaudit_core.files import Weights
-from splitaudit_core.journal import Journal
+from splitaudit_attacker.fitting.scales import Scales
+from splitaudit_attacker.oracles.base import GradientOracle
+from splitaudit_core.data.images.pixels import ImageSet, Pixels, joined
 from splitaudit_core.models.architecture import Architecture
-from splitaudit_core.models.split import SplitModel
+from splitaudit_core.models.cutting.split import SplitModel
 from splitaudit_core.parties import HonestTraffic
+from splitaudit_core.runtime.compute import Compute
+from splitaudit_core.runtime.files import Weights
+from splitaudit_core.runtime.metrics import MetricsLogger
 
 CHUNK = 128
 
@@ -30,8 +30,8 @@ class Workbench:
     auxiliary: Pixels | None  # Pixels from elsewhere, in the victim's shape.
     public: Weights  # What the surrogate starts from. Empty if it starts from random weights.
     generator: torch.Generator
-    engine: Engine
-    journal: Journal
+    compute: Compute
+    metrics: MetricsLogger
     scales: Scales = field(default_factory=Scales)
     random_start: Weights = field(default_factory=dict)  # The server half's, before the public weights replaced it.
 
@@ -51,14 +51,14 @@ class Workbench:
         return joined(self.samples.pixels, self.auxiliary)
 
     def random_labels(self, rows: int) -> Tensor:
-        return torch.randint(self.architecture.classes, (rows,), generator=self.generator).to(self.engine.device)
+        return torch.randint(self.architecture.classes, (rows,), generator=self.generator).to(self.compute.device)
 
     @torch.no_grad()
     def encode_all(self, rows: int, inputs: Callable[[slice], Tensor]) -> Tensor:
         """The activations of `rows` inputs, which are made a chunk at a time so that they never all exist."""
         shape = self.surrogate.activation_shape(self.architecture.images.shape)
-        activations = torch.empty(rows, *shape, device=self.engine.device)
-        for start in self.journal.track("caching activations", rows, CHUNK):
+        activations = torch.empty(rows, *shape, device=self.compute.device)
+        for start in self.metrics.track("caching activations", rows, CHUNK):
             chunk = slice(start, min(rows, start + CHUNK))
             activations[chunk] = self.oracle.encode(inputs(chunk))
         return activations

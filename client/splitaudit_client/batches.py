@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from splitaudit_core.data.images import ImageSet, augment, normalise, shuffled_rows
+from splitaudit_core.data.images.pixels import ImageSet, augment, normalise, shuffled_rows
 from splitaudit_core.parties import ClientParty
-from splitaudit_core.seeds import generator_for
+from splitaudit_core.runtime.seeds import generator_for
 
 
 class EpochBatches:

@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 from torch import Tensor
 
 from splitaudit_core.errors import RunError
-from splitaudit_core.files import Weights
+from splitaudit_core.runtime.files import Weights
 from splitaudit_core.settings import NetworkSettings
 from splitaudit_core.wire import splitaudit_pb2 as pb
 from splitaudit_core.wire import splitaudit_pb2_grpc as stubs

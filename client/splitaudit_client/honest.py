@@ -12,16 +12,16 @@ from torch import Tensor
 
 from splitaudit_client.batches import EpochBatches
 from splitaudit_client.connection import Connection, Pending, Refused
-from splitaudit_core.checkpoints import Checkpoints
-from splitaudit_core.data.images import ImageSet
-from splitaudit_core.defences.shield import Shield
-from splitaudit_core.engine import Engine, start_engine
+from splitaudit_core.data.images.pixels import ImageSet
+from splitaudit_core.defences.client import ClientDefences
 from splitaudit_core.errors import RunError
-from splitaudit_core.journal import Journal
 from splitaudit_core.models.architecture import build_split
-from splitaudit_core.optimise import MomentumSGD, rate_factor
-from splitaudit_core.parties import TRAINING_DATA, ClientParty, occupy
-from splitaudit_core.seeds import seed_layers
+from splitaudit_core.optim.schedules import MomentumSGD, rate_factor
+from splitaudit_core.parties import TRAINING_DATA, ClientParty, lock_folder
+from splitaudit_core.runtime.checkpoints import Checkpoints
+from splitaudit_core.runtime.compute import Compute, start_compute
+from splitaudit_core.runtime.metrics import MetricsLogger
+from splitaudit_core.runtime.seeds import seed_layers
 from splitaudit_core.wire import splitaudit_pb2 as pb
 from splitaudit_core.wire.credentials import trusted_certificate
 
@@ -41,16 +41,16 @@ def run_clients(folders: Sequence[Path], address: str, *, insecure: bool = False
         return
     processes = first.compute.client_processes(first.training.clients)
     with ExitStack() as stack:
-        engine = stack.enter_context(start_engine(first.compute, processes=processes, threads=threads))
+        compute = stack.enter_context(start_compute(first.compute, processes=processes, threads=threads))
         clients = []
         for party, folder in enrolled:
-            stack.enter_context(occupy(folder))
+            stack.enter_context(lock_folder(folder))
             certificate = trusted_certificate(folder, insecure=insecure)
             connection = stack.enter_context(Connection(address, party.token, certificate, party.network))
-            clients.append(HonestClient(folder, party, connection, engine))
+            clients.append(HonestClient(folder, party, connection, compute))
         while (schedule := _join(clients)) is not None:
             try:
-                _train(clients, schedule, Journal(folders[0]))
+                _train(clients, schedule, MetricsLogger(folders[0]))
             except Refused as refusal:
                 # An honest client's shapes and labels are right, so only its values can be wrong.
                 if refusal.status in (StatusCode.OUT_OF_RANGE, StatusCode.INVALID_ARGUMENT):
@@ -74,10 +74,10 @@ def _join(clients: Sequence["HonestClient"]) -> pb.Schedule | None:
     return sessions[0].schedule
 
 
-def _train(clients: Sequence["HonestClient"], schedule: pb.Schedule, journal: Journal) -> None:
+def _train(clients: Sequence["HonestClient"], schedule: pb.Schedule, metrics: MetricsLogger) -> None:
     window = min(WINDOW, len(clients))
     for epoch in range(schedule.first_epoch, schedule.epochs):
-        journal.progress("epochs", epoch - schedule.first_epoch, schedule.epochs - schedule.first_epoch)
+        metrics.progress("epochs", epoch - schedule.first_epoch, schedule.epochs - schedule.first_epoch)
         _overlap((client.step(epoch, step) for step in range(schedule.steps_per_epoch) for client in clients), window)
         _overlap((client.upload(epoch) for client in clients), window)
 
@@ -94,12 +94,12 @@ def _overlap(calls: Iterator[Pending[None]], window: int) -> None:
 
 
 class HonestClient:
-    def __init__(self, folder: Path, party: ClientParty, connection: Connection, engine: Engine) -> None:
+    def __init__(self, folder: Path, party: ClientParty, connection: Connection, compute: Compute) -> None:
         self.connection = connection
-        model = build_split(party.architecture, folder, engine)
+        model = build_split(party.architecture, folder, compute)
         self._model, self._activation_shape = model.client, model.activation_shape(party.architecture.images.shape)
-        self._folder, self._party, self._engine = folder, party, engine
-        self._data = ImageSet.read(folder / TRAINING_DATA, engine.device)
+        self._folder, self._party, self._compute = folder, party, compute
+        self._data = ImageSet.read(folder / TRAINING_DATA, compute.device)
 
     def begin(self, session: pb.Session) -> None:
         party, schedule = self._party, session.schedule
@@ -110,8 +110,8 @@ class HonestClient:
         # A user's model may have frozen all of its first layers.
         self._learns = bool(self._optimiser.parameters and schedule.learning_rate)
         seed_layers(party.seed, "shield")
-        self._shield = Shield(
-            party.architecture, self._model, self._activation_shape, self._engine, learns=self._learns
+        self._shield = ClientDefences(
+            party.architecture, self._model, self._activation_shape, self._compute, learns=self._learns
         )
         if schedule.continues:
             earlier = Checkpoints(self._folder, schedule.continues)
@@ -127,7 +127,7 @@ class HonestClient:
             return lambda: None
         inputs, labels = self._batches[step]
         seed_layers(party.seed, "layers", epoch, step)
-        with self._engine.fast(), torch.set_grad_enabled(self._learns):
+        with self._compute.fast(), torch.set_grad_enabled(self._learns):
             activations = self._model(inputs)
         done, total = epoch * schedule.steps_per_epoch + step, schedule.epochs * schedule.steps_per_epoch
         activations, penalties = self._shield.protect(inputs, activations, done)

@@ -10,9 +10,9 @@ from filelock import FileLock, Timeout
 from pydantic import Field, ValidationError
 
 from splitaudit_core.errors import InputError
-from splitaudit_core.files import write_json
 from splitaudit_core.inversion.settings import AnyInversion
 from splitaudit_core.models.architecture import Architecture
+from splitaudit_core.runtime.files import write_json
 from splitaudit_core.settings import (
     ComputeSettings,
     NetworkSettings,
@@ -128,7 +128,7 @@ class AttackerParty(Party):
 
 
 @contextmanager
-def occupy(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> Iterator[None]:
     """Keep a second process from working in the same folder."""
     lock = FileLock(folder / ".lock")
     try:

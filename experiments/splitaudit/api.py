@@ -7,16 +7,16 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from splitaudit.output_folder import require_writable
-from splitaudit.processes import warm_up
+from splitaudit.backends.processes import warm_up
+from splitaudit.runs.permissions import require_writable
 
 if TYPE_CHECKING:
     from splitaudit.audits.results import AuditResults
-    from splitaudit.config_file import ConfigSource
-    from splitaudit.cut_points import Cut
+    from splitaudit.config.loading import ConfigSource
+    from splitaudit.evaluation.results import Results
     from splitaudit.presets.reproduction import Listing, Reproduction
-    from splitaudit.results import Results
     from splitaudit.sweeps.summary import SweepResults
+    from splitaudit.victim.cuts import Cut
 
 Folder = str | PathLike[str]
 Summary = TypeVar("Summary", bound="SweepResults")
@@ -49,16 +49,16 @@ def run(
         RunError: The server or an honest client failed. An attack that fails is reported in the results instead.
     """
     warm_up()
-    from splitaudit.config_file import load_config
-    from splitaudit.experiment import conduct
-    from splitaudit.preparation import prepare_run, reopen_run
-    from splitaudit.runs import RunFolder
-    from splitaudit_core.engine import check_threads
+    from splitaudit.config.loading import load_config
+    from splitaudit.runs.execute import execute
+    from splitaudit.runs.folder import RunFolder
+    from splitaudit.runs.prepare import prepare_run, reopen_run
+    from splitaudit_core.runtime.compute import check_threads
 
     folder = RunFolder(folder_path(out).absolute())
     check_threads((loaded := load_config(config, overrides)).compute.threads)
     plan = (reopen_run if resume else prepare_run)(loaded, folder.root)
-    results = conduct(folder, plan, progress=progress)
+    results = execute(folder, plan, progress=progress)
     report(out)
     return results
 
@@ -79,7 +79,7 @@ def audit(
     """
     _warm_up_unless_done(folder := folder_path(out).absolute())
     from splitaudit.audits.runner import run_audit
-    from splitaudit.config_file import ConfigTables
+    from splitaudit.config.loading import ConfigTables
 
     tables = ConfigTables.read(config, overrides)
     results = run_audit(
@@ -102,7 +102,7 @@ def sweep(
     With `ray`, the address of a Ray cluster, the runs take place there, each with the share `gpus` of one GPU.
     """
     _warm_up_unless_done(folder := folder_path(out).absolute())
-    from splitaudit.config_file import ConfigTables
+    from splitaudit.config.loading import ConfigTables
     from splitaudit.sweeps.grid import expand
     from splitaudit.sweeps.runner import Sweep
     from splitaudit.sweeps.summary import summarise_cells
@@ -145,12 +145,12 @@ def list_presets(scale: str = DEFAULT_SCALE) -> list["Listing"]:
 
 def cuts(config: "ConfigSource", *, overrides: Iterable[str] = ()) -> list["Cut"]:
     """Each valid cut of a config's model, under its defences."""
-    from splitaudit.config_file import load_config
-    from splitaudit.cut_points import Cutter
-    from splitaudit.inputs import Inputs
+    from splitaudit.config.inputs import Inputs
+    from splitaudit.config.loading import load_config
+    from splitaudit.victim.cuts import ModelCuts
 
     loaded = load_config(config, overrides)
-    return Cutter(loaded, Inputs()).cuts(loaded.defence)
+    return ModelCuts(loaded, Inputs()).cuts(loaded.defence)
 
 
 def report(folder: Folder) -> Path:
@@ -164,8 +164,8 @@ def report(folder: Folder) -> Path:
 
 def prepare(config: "ConfigSource", out: Folder, *, overrides: Iterable[str] = ()) -> Path:
     """Write a folder for each party under `out`, and return `out`."""
-    from splitaudit.config_file import load_config
-    from splitaudit.preparation import prepare_run
+    from splitaudit.config.loading import load_config
+    from splitaudit.runs.prepare import prepare_run
 
     prepare_run(load_config(config, overrides), folder_path(out))
     return folder_path(out)
@@ -180,7 +180,7 @@ def server(
     progress: bool = True,
 ) -> None:
     """Serve from a prepared folder until every party is done. `insecure` turns TLS off."""
-    from splitaudit.display import showing_progress
+    from splitaudit.runs.progress import showing_progress
     from splitaudit_server.serve import serve
 
     with showing_progress([folder_path(folder)], enabled=progress):
@@ -196,7 +196,7 @@ def client(
     progress: bool = True,
 ) -> None:
     """Train as the honest client of a prepared folder, or as several, until the server has no more work."""
-    from splitaudit.display import showing_progress
+    from splitaudit.runs.progress import showing_progress
     from splitaudit_client.honest import run_clients
 
     with showing_progress([folder_path(folder)], enabled=progress):
@@ -212,7 +212,7 @@ def attack(
     progress: bool = True,
 ) -> Path:
     """Run the attack of a prepared folder, and return the path of its surrogate."""
-    from splitaudit.display import showing_progress
+    from splitaudit.runs.progress import showing_progress
     from splitaudit_attacker.malicious import run_attacker
 
     with showing_progress([folder_path(folder)], enabled=progress):
@@ -231,8 +231,8 @@ def health(folder: Folder, *, server: str = DEFAULT_ADDRESS, insecure: bool = Fa
 
 def score(folder: Folder, *, progress: bool = True) -> "Results":
     """Score a run's victim and surrogates on its test set, and write results.json and the report."""
-    from splitaudit.experiment import conclude
-    from splitaudit.runs import RunFolder, RunPlan
+    from splitaudit.runs.execute import conclude
+    from splitaudit.runs.folder import RunFolder, RunPlan
 
     run_folder = RunFolder(folder_path(folder).absolute())
     require_writable(run_folder.root)
@@ -251,7 +251,7 @@ def unused_demo_folder() -> Path:
 
 
 def _published(results: Summary, out: Path) -> Summary:
-    from splitaudit_core.files import write_json
+    from splitaudit_core.runtime.files import write_json
 
     write_json(out / "results.json", results.model_dump(mode="json"))
     report(out)

@@ -14,11 +14,11 @@ import typer
 import typer.core
 
 from splitaudit import api
-from splitaudit.processes import SUPERVISED, THREAD_ENVIRONMENT, exit_with_parent, tell_parent
+from splitaudit.backends.processes import SUPERVISED, THREAD_ENVIRONMENT, exit_with_parent, tell_parent
 from splitaudit_core.errors import InputError, RunError, memory_errors_as
 
 if TYPE_CHECKING:
-    from splitaudit.results import Results
+    from splitaudit.evaluation.results import Results
     from splitaudit.sweeps.summary import SweepResults
 
 VERDICT_STATUS = {"meets the limits": 0, "unsafe": 3, "too costly": 3, "undecided": 4}
@@ -192,7 +192,7 @@ def health(folder: PartyFolder, server: Server = api.DEFAULT_ADDRESS, insecure: 
 @app.command(hidden=True)
 def container(role: Annotated[str, typer.Argument(help="prepare, client, attacker or scorer")]) -> None:
     """Play a part in docker-compose.yml."""
-    from splitaudit.containers import play
+    from splitaudit.backends.compose import play
 
     if (scored := play(role)) is not None:
         results, folder, on_host = scored

@@ -9,7 +9,7 @@ from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
 from flwr.serverapp import Grid, ServerApp
 
 import splitaudit
-from splitaudit.runs import RunFolder, RunPlan
+from splitaudit.runs.folder import RunFolder, RunPlan
 from splitaudit_attacker.malicious import attack_failure
 from splitaudit_core.parties import SURROGATE
 

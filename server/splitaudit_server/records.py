@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, TypeAdapter
 
-from splitaudit_core.files import write_bytes, write_json
+from splitaudit_core.runtime.files import write_bytes, write_json
 
 STOPPED = "the server has stopped"  # What waiting clients are told, and then log.
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, SerializeAsAny
 
-from splitaudit_attacker.attacks.adaptive import Adaptive
+from splitaudit_attacker.attacks.adaptive.attack import Adaptive
 from splitaudit_attacker.attacks.base import Attack, Findings
 from splitaudit_attacker.attacks.craft import Craft
 from splitaudit_attacker.attacks.drift import Drift
@@ -12,7 +12,7 @@ from splitaudit_attacker.attacks.emgan import Emgan
 from splitaudit_attacker.attacks.gan import Gan
 from splitaudit_attacker.attacks.gm import GradientMatching
 from splitaudit_attacker.attacks.predictions import Copycat, DataFree, Knockoff
-from splitaudit_attacker.attacks.probe import Probe
+from splitaudit_attacker.attacks.probe.attack import Probe
 from splitaudit_attacker.attacks.public import Public
 from splitaudit_attacker.attacks.softtrain import SoftTrain
 from splitaudit_attacker.attacks.train import Naive, Train

@@ -6,11 +6,11 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 from torch import nn
 
-from splitaudit_attacker.fit_settings import PAPER_FIT, PUBLIC_FIT, FitSettings
-from splitaudit_attacker.public import PublicStart
+from splitaudit_attacker.fitting.public_start import PublicStart
+from splitaudit_attacker.fitting.settings import PAPER_FIT, PUBLIC_FIT, FitSettings
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.shards import Sharding
-from splitaudit_core.models.vgg import Variant
+from splitaudit_core.models.builtin.vgg import Variant
 from splitaudit_core.settings import ID_PATTERN, Count, Index, Settings, Switch
 
 MAX_QUERIES = 10**9

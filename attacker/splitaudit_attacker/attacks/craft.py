@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from splitaudit_attacker.attacks.base import Attack
-from splitaudit_attacker.fitting import Examples, fit_classifier
-from splitaudit_attacker.statistics import adapt_to_real_images
+from splitaudit_attacker.fitting.loop import Examples, fit_classifier
+from splitaudit_attacker.synthesis.statistics import adapt_to_real_images
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.data.images import normalise
-from splitaudit_core.data.shapes import random_shapes
+from splitaudit_core.data.images.pixels import normalise
+from splitaudit_core.data.images.shapes import random_shapes
 from splitaudit_core.settings import Count, Positive
 
 
@@ -35,8 +35,8 @@ class Craft(Attack):
         count = oracle.remaining // self.steps
         if oracle.live:
             count -= count % oracle.batch_size
-        labels = torch.arange(count, device=bench.engine.device) % bench.architecture.classes
-        starts = bench.journal.track("crafting images", count, oracle.batch_size)
+        labels = torch.arange(count, device=bench.compute.device) % bench.architecture.classes
+        starts = bench.metrics.track("crafting images", count, oracle.batch_size)
         inputs = torch.cat([self._craft(bench, labels[start : start + oracle.batch_size]) for start in starts])
         oracle.finish()
         examples = Examples.stored(bench.encode_all(count, lambda rows: inputs[rows]), labels)
@@ -49,7 +49,7 @@ class Craft(Attack):
             inputs = normalise(random_shapes(len(labels), image_format.shape, bench.generator), image_format)
         else:
             inputs = torch.rand(len(labels), *image_format.shape, generator=bench.generator)
-        inputs = inputs.to(bench.engine.device).requires_grad_()
+        inputs = inputs.to(bench.compute.device).requires_grad_()
         # The large epsilon stops an image from moving once the victim is sure of it.
         optimiser = torch.optim.Adam([inputs], lr=self.step_size, eps=1e-3, amsgrad=True)
         for _ in range(self.steps):

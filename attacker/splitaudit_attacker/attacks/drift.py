@@ -8,7 +8,7 @@ import torch
 from splitaudit_attacker.attacks.base import MAX_QUERIES, Findings
 from splitaudit_attacker.attacks.train import Train
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.data.images import normalise, shuffled_rows
+from splitaudit_core.data.images.pixels import normalise, shuffled_rows
 from splitaudit_core.settings import Index
 
 

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from splitaudit_attacker.attacks.base import Attack
 from splitaudit_attacker.attacks.train import sample_views
-from splitaudit_attacker.fit_settings import FitSettings
-from splitaudit_attacker.fitting import Batch, Examples, fit_classifier
-from splitaudit_attacker.generator import ConditionalGenerator, build_generator
-from splitaudit_attacker.statistics import STAND_INS, adapt_to_real_images, estimate_statistics
+from splitaudit_attacker.fitting.loop import Batch, Examples, fit_classifier
+from splitaudit_attacker.fitting.settings import FitSettings
+from splitaudit_attacker.synthesis.generators import ConditionalGenerator, build_generator
+from splitaudit_attacker.synthesis.statistics import STAND_INS, adapt_to_real_images, estimate_statistics
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.data.images import augment
+from splitaudit_core.data.images.pixels import augment
 from splitaudit_core.settings import Count, Positive
 
 MIN_ROWS = 16

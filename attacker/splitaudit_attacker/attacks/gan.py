@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from splitaudit_attacker.attacks.base import Attack
-from splitaudit_attacker.fitting import Batch, Examples, fit_classifier
-from splitaudit_attacker.generator import ConditionalGenerator, build_generator
-from splitaudit_attacker.statistics import adapt_to_real_images
+from splitaudit_attacker.fitting.loop import Batch, Examples, fit_classifier
+from splitaudit_attacker.synthesis.generators import ConditionalGenerator, build_generator
+from splitaudit_attacker.synthesis.statistics import adapt_to_real_images
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.optimise import rate_factor
+from splitaudit_core.optim.schedules import rate_factor
 from splitaudit_core.settings import Count, NonNegative, Positive
 
 GENERATOR_MILESTONES = (0.1, 0.3, 0.5)
@@ -40,7 +40,7 @@ class GeneratorAttack(Attack):
         oracle = bench.oracle
         optimiser = torch.optim.Adam(generator.parameters(), fused=True)
         batch = oracle.batch_size_for(self.min_steps, MIN_ROWS)
-        for spent in bench.journal.track("training the generator", total, batch):
+        for spent in bench.metrics.track("training the generator", total, batch):
             rows = min(batch, total - spent)
             pairs = -(-rows // 2)
             labels, noise = bench.random_labels(pairs).repeat(2), generator.noise(2 * pairs, bench.generator)

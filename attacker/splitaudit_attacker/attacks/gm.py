@@ -7,13 +7,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from splitaudit_attacker.attacks.base import Attack
-from splitaudit_attacker.derivatives import twice_differentiable
-from splitaudit_attacker.fit_settings import FitSettings
-from splitaudit_attacker.fitting import Batch, Examples, fit, prepare_server
+from splitaudit_attacker.fitting.derivatives import twice_differentiable
+from splitaudit_attacker.fitting.loop import Batch, Examples, fit, prepare_server
+from splitaudit_attacker.fitting.settings import FitSettings
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.data.images import augment, normalise, shuffled_rows
-from splitaudit_core.data.shapes import random_shapes
-from splitaudit_core.randomness import without_dropout
+from splitaudit_core.data.images.pixels import augment, normalise, shuffled_rows
+from splitaudit_core.data.images.shapes import random_shapes
+from splitaudit_core.runtime.dropout import without_dropout
 from splitaudit_core.settings import Count
 
 LIVE_WINDOW = 50  # The paper's "late50".
@@ -60,7 +60,7 @@ class GradientMatching(Attack):
 
     def _collect(self, bench: Workbench) -> tuple[Tensor, Tensor]:
         """Activations and their gradients for every label, from the latest steps."""
-        oracle, classes, device = bench.oracle, bench.architecture.classes, bench.engine.device
+        oracle, classes, device = bench.oracle, bench.architecture.classes, bench.compute.device
         count = kept = bench.sweepable_rows()
         if window := self.latest_steps or (LIVE_WINDOW if oracle.live else None):
             kept = min(count, -(-window * oracle.rows_per_step // (classes * oracle.batch_size)) * oracle.batch_size)
@@ -71,7 +71,7 @@ class GradientMatching(Attack):
         if (pixels := bench.own_images()) is None:
             pixels = random_shapes(count, bench.architecture.images.shape, bench.generator).to(device)
         order = shuffled_rows(len(pixels), count, bench.generator).to(device)
-        for start in bench.journal.track("collecting gradients", count, oracle.batch_size):
+        for start in bench.metrics.track("collecting gradients", count, oracle.batch_size):
             rows = torch.arange(start, min(count, start + oracle.batch_size), device=device)
             batch = pixels[order[rows]]
             # An image that comes round again is augmented, so that no query is wasted on a repeat.

@@ -12,13 +12,13 @@ from torch.nn import functional as F
 from splitaudit_attacker.attacks.base import Attack
 from splitaudit_attacker.attacks.gan import GeneratorAttack
 from splitaudit_attacker.attacks.train import sample_examples
-from splitaudit_attacker.fit_settings import FitSettings
-from splitaudit_attacker.fitting import Examples, fit, fit_classifier
-from splitaudit_attacker.generator import build_generator
-from splitaudit_attacker.statistics import adapt_to_real_images
+from splitaudit_attacker.fitting.loop import Examples, fit, fit_classifier
+from splitaudit_attacker.fitting.settings import FitSettings
+from splitaudit_attacker.synthesis.generators import build_generator
+from splitaudit_attacker.synthesis.statistics import adapt_to_real_images
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.data.images import ImageSet, loaded, normalise
-from splitaudit_core.data.shapes import random_shapes
+from splitaudit_core.data.images.pixels import ImageSet, loaded, normalise
+from splitaudit_core.data.images.shapes import random_shapes
 
 PREDICTIONS_PER_GRADIENT = 5
 MAX_STORED_BYTES = 2e9
@@ -38,12 +38,12 @@ class _Distillation(Attack):
         if own is None:
             count = min(count, max(1, int(MAX_STORED_BYTES) // math.prod(image_format.shape)))
         asked, answers = [], []
-        for start in bench.journal.track("asking for predictions", count, oracle.batch_size):
+        for start in bench.metrics.track("asking for predictions", count, oracle.batch_size):
             rows = min(oracle.batch_size, count - start)
             pixels = (
                 random_shapes(rows, image_format.shape, bench.generator) if own is None else loaded(own[start:][:rows])
             )
-            asked.append(pixels.to(bench.engine.device))
+            asked.append(pixels.to(bench.compute.device))
             answers.append(oracle.predict(oracle.encode(normalise(asked[-1], image_format))))
         oracle.finish()
         # From here on it is Train-ME with the victim's labels, which augmentation is taken to preserve.
@@ -113,8 +113,8 @@ class _Answers:
         image_shape = bench.architecture.images.shape
         shape = bench.surrogate.activation_shape(image_shape)
         self._encoded = math.prod(shape) <= max(math.prod(image_shape), MAX_STORED_BYTES / 4 / rows)
-        self._kept = torch.empty(rows, *(shape if self._encoded else image_shape), device=bench.engine.device)
-        self.log_probabilities = torch.empty(rows, bench.architecture.classes, device=bench.engine.device)
+        self._kept = torch.empty(rows, *(shape if self._encoded else image_shape), device=bench.compute.device)
+        self.log_probabilities = torch.empty(rows, bench.architecture.classes, device=bench.compute.device)
 
     def __len__(self) -> int:
         return self._rows

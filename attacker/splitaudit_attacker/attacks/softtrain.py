@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 from splitaudit_attacker.attacks.base import Attack
 from splitaudit_attacker.attacks.train import MIN_VIEWS, PUBLIC_SAMPLE_FIT, SAMPLE_FIT, sample_examples, sample_views
-from splitaudit_attacker.fit_settings import FitSettings
-from splitaudit_attacker.fitting import Batch, Examples, fit_classifier
+from splitaudit_attacker.fitting.loop import Batch, Examples, fit_classifier
+from splitaudit_attacker.fitting.settings import FitSettings
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.settings import Share
 
@@ -46,7 +46,7 @@ class SoftTrain(Attack):
     def _collect(self, bench: Workbench) -> tuple[Tensor, Tensor]:
         oracle, count = bench.oracle, bench.sweepable_rows()
         kept, targets = [], []
-        for start in bench.journal.track("reading soft labels", count, oracle.batch_size):
+        for start in bench.metrics.track("reading soft labels", count, oracle.batch_size):
             inputs, labels = sample_views(bench, slice(start, min(count, start + oracle.batch_size)))
             activations, gradients = bench.query_every_label(inputs, labels)
             soft = soft_labels(gradients, labels, self.alpha)

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from splitaudit_attacker.attacks.base import Attack, Findings
-from splitaudit_attacker.fit_settings import PUBLIC_FIT, FitSettings
-from splitaudit_attacker.fitting import Batch, Examples, fit_classifier
-from splitaudit_attacker.statistics import STAND_INS, estimate_statistics
+from splitaudit_attacker.fitting.loop import Batch, Examples, fit_classifier
+from splitaudit_attacker.fitting.settings import PUBLIC_FIT, FitSettings
+from splitaudit_attacker.synthesis.statistics import STAND_INS, estimate_statistics
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.data.images import augment, normalise
-from splitaudit_core.models.weights import reset_weights
+from splitaudit_core.data.images.pixels import augment, normalise
+from splitaudit_core.models.weights.loading import reset_weights
 
 MIN_VIEWS = 4  # A cache with fewer views of each image would lose the good of augmentation.
 LEAST_FOR_STATISTICS = 32
@@ -84,7 +84,7 @@ def sample_views(bench: Workbench, views: slice) -> tuple[Tensor, Tensor]:
     """Inputs and labels from an endless cycle through the samples, whose first pass alone is not augmented."""
     samples, image_format = bench.samples, bench.architecture.images
     assert samples is not None
-    numbers = torch.arange(views.start, views.stop, device=bench.engine.device)
+    numbers = torch.arange(views.start, views.stop, device=bench.compute.device)
     batch = samples[numbers % len(samples)]
     plain = (numbers < len(samples)).view(-1, 1, 1, 1)
     augmented = augment(batch.pixels, image_format, bench.generator)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from splitaudit_core.data.arrays import Array
+from splitaudit_core.data.images.reading.arrays import Array
 from splitaudit_core.errors import InputError
-from splitaudit_core.memory import require_memory
+from splitaudit_core.runtime.memory import require_memory
 
 # Images are only ever paired with labels of their own part. The part "" is a whole data set.
 TRAINING_PARTS = ("train", "")

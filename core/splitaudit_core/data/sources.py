@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from splitaudit_core.data.arrays import number_classes, to_label_column, to_pixels
-from splitaudit_core.data.folders import ClassOrder, read_folder
-from splitaudit_core.data.image_files import ImageFiles
-from splitaudit_core.data.images import ImageSet, Pixels, loaded, require_room, reshaped, survey
-from splitaudit_core.data.named import NAMED, PAPER_SHAPE
+from splitaudit_core.data.images.pixels import ImageSet, Pixels, loaded, require_room, reshaped, survey
+from splitaudit_core.data.images.reading.arrays import number_classes, to_label_column, to_pixels
+from splitaudit_core.data.images.reading.files import ImageFiles
+from splitaudit_core.data.images.reading.folders import ClassOrder, read_folder
+from splitaudit_core.data.images.reading.named import NAMED, PAPER_SHAPE
 from splitaudit_core.data.npz import read_arrays
 from splitaudit_core.errors import InputError, memory_errors_as
-from splitaudit_core.seeds import generator_for
+from splitaudit_core.runtime.seeds import generator_for
 
 TEST_SHARE = 0.2  # Held out where a source has no test set.
 MAX_LOADED_BYTES = 2**30  # A folder with more pixels than this is streamed.

@@ -11,7 +11,7 @@ from splitaudit_core.defences.base import Defence
 from splitaudit_core.settings import Positive
 
 
-class Spoiler(nn.Module):
+class Perturbation(nn.Module):
     def __init__(self, spoil: Callable[[Tensor], Tensor], *, erases: bool) -> None:
         """`erases` says that it sets entries to zero, and leaves the others as they are."""
         super().__init__()
@@ -26,7 +26,7 @@ class LaplaceNoise(Defence):
     scale: Positive = 0.08
 
     def layers(self, shape: tuple[int, ...]) -> tuple[nn.Module, None]:
-        return Spoiler(self._spoil, erases=False), None
+        return Perturbation(self._spoil, erases=False), None
 
     def _spoil(self, activations: Tensor) -> Tensor:
         draws = torch.rand_like(activations, dtype=torch.float32) * 2 - 1
@@ -41,7 +41,7 @@ class Dropout(Defence):
     share: Positive = Field(0.2, lt=1)
 
     def layers(self, shape: tuple[int, ...]) -> tuple[nn.Module, None]:
-        return Spoiler(self._spoil, erases=True), None
+        return Perturbation(self._spoil, erases=True), None
 
     def _spoil(self, activations: Tensor) -> Tensor:
         return activations * (torch.rand_like(activations, dtype=torch.float32) >= self.share)
@@ -54,7 +54,7 @@ class TopK(Defence):
     share: Positive = Field(0.6, lt=1)
 
     def layers(self, shape: tuple[int, ...]) -> tuple[nn.Module, None]:
-        return Spoiler(self._spoil, erases=True), None
+        return Perturbation(self._spoil, erases=True), None
 
     def _spoil(self, activations: Tensor) -> Tensor:
         sizes = activations.detach().abs().float()

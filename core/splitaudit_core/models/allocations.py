@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from splitaudit_core.memory import require_memory
+from splitaudit_core.runtime.memory import require_memory
 
 LARGE = 2**25  # Bytes. Asking the system about smaller tensors would take longer than making them.
 

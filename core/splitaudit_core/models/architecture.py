@@ -8,8 +8,14 @@ import torch
 from torch import nn
 
 from splitaudit_core.defences import AnyDefence, Defence
-from splitaudit_core.engine import Engine
-from splitaudit_core.models.buffers import (
+from splitaudit_core.models.builtin.mobilenet import mobilenet_v2
+from splitaudit_core.models.builtin.resnet import resnet
+from splitaudit_core.models.builtin.vgg import EXTRA_LAYERS, Variant, vgg11
+from splitaudit_core.models.copies import trial
+from splitaudit_core.models.cutting.split import SplitModel, split
+from splitaudit_core.models.layout import pack_layout as pack_layout
+from splitaudit_core.models.layout import unpack_layout
+from splitaudit_core.models.weights.buffers import (
     keep_positive,
     keep_updating,
     make_parameters,
@@ -17,14 +23,8 @@ from splitaudit_core.models.buffers import (
     unfittable_buffers,
     updated_buffers,
 )
-from splitaudit_core.models.copies import trial
-from splitaudit_core.models.layout import pack_layout as pack_layout
-from splitaudit_core.models.layout import unpack_layout
-from splitaudit_core.models.mobilenet import mobilenet_v2
-from splitaudit_core.models.resnet import resnet
-from splitaudit_core.models.split import SplitModel, split
-from splitaudit_core.models.vgg import EXTRA_LAYERS, Variant, vgg11
-from splitaudit_core.models.weights import own_buffers
+from splitaudit_core.models.weights.loading import own_buffers
+from splitaudit_core.runtime.compute import Compute
 from splitaudit_core.settings import ImageFormat, Settings
 
 BUILT_IN: dict[str, Callable[..., nn.Module]] = {
@@ -49,25 +49,25 @@ class Architecture(Settings):
 
 
 def build_split(
-    architecture: Architecture, folder: Path, engine: Engine | None = None, variant: Variant = "same"
+    architecture: Architecture, folder: Path, compute: Compute | None = None, variant: Variant = "same"
 ) -> SplitModel:
     """The model of a party's folder, cut, with random weights. Without an engine it stays on the CPU."""
-    return _cut(_blank(architecture, folder, variant)[0], architecture, engine, variant)
+    return _cut(_blank(architecture, folder, variant)[0], architecture, compute, variant)
 
 
-def build_surrogate(architecture: Architecture, folder: Path, engine: Engine, variant: Variant) -> SplitModel:
+def build_surrogate(architecture: Architecture, folder: Path, compute: Compute, variant: Variant) -> SplitModel:
     """An attacker's model, before it is fitted. The server's buffers that it does not know are parameters in it."""
     model, unknown = _blank(architecture, folder, variant)
-    halves = _cut(model, architecture, engine, variant)
+    halves = _cut(model, architecture, compute, variant)
     if names := [name for name in own_buffers(halves.server) if name in unknown]:
         with trial(halves.client) as client:
-            activations = client.eval()(torch.randn(2, *architecture.images.shape, device=engine.device)).detach()
+            activations = client.eval()(torch.randn(2, *architecture.images.shape, device=compute.device)).detach()
         unfittable = unfittable_buffers(halves.server, names, activations)
         names = [name for name in names if name not in unfittable]
         positive = positive_buffers(halves.server, names, activations)
         updated = updated_buffers(halves.server, activations).intersection(names)
         make_parameters(model, names, positive)
-        halves = _cut(model, architecture, engine, variant)
+        halves = _cut(model, architecture, compute, variant)
         keep_positive(halves.server, halves.whole, positive)
         keep_updating(halves.server, updated)
     halves.client.unfrozen = True
@@ -83,8 +83,10 @@ def _blank(architecture: Architecture, folder: Path, variant: Variant) -> tuple[
     return builder(channels=architecture.images.shape[0], classes=architecture.classes, width=architecture.width), set()
 
 
-def _cut(model: nn.Module, architecture: Architecture, engine: Engine | None, variant: Variant) -> SplitModel:
-    halves = split(engine.place(model) if engine else model, architecture.server_layers + EXTRA_LAYERS.get(variant, 0))
+def _cut(model: nn.Module, architecture: Architecture, compute: Compute | None, variant: Variant) -> SplitModel:
+    halves = split(
+        compute.place(model) if compute else model, architecture.server_layers + EXTRA_LAYERS.get(variant, 0)
+    )
     add_defences(halves, architecture.defences, architecture.images.shape)
     return halves
 

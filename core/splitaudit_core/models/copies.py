@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from splitaudit_core.engine import ModuleT
 from splitaudit_core.errors import InputError
-from splitaudit_core.seeds import seed_layers
+from splitaudit_core.runtime.compute import ModuleT
+from splitaudit_core.runtime.seeds import seed_layers
 
 QUANTISED = ("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized", "torchao.")
 COMPILED_FROM = "_torchdynamo_orig_callable"

@@ -20,11 +20,22 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from splitaudit_core.errors import InputError
-from splitaudit_core.files import Weights, snapshot
-from splitaudit_core.models.buffers import guessed_start
 from splitaudit_core.models.copies import copying
-from splitaudit_core.models.reparametrised import align_factors, parametrised_shell, rebuilt_weights
-from splitaudit_core.models.weights import STARTS, own_buffers, reset_weights
+from splitaudit_core.models.weights.buffers import guessed_start
+from splitaudit_core.models.weights.loading import STARTS, own_buffers, reset_weights
+from splitaudit_core.models.weights.reparametrised import align_factors, parametrised_shell, rebuilt_weights
+from splitaudit_core.runtime.files import Weights, snapshot
+
+# Layouts name the modules of their classes, and these have moved since earlier releases wrote theirs.
+MOVED = {
+    f"splitaudit_core.models.{name}": f"splitaudit_core.models.{folder}.{name}"
+    for folder, names in {
+        "builtin": ("mobilenet", "resnet", "vgg"),
+        "cutting": ("program",),
+        "weights": ("reparametrised",),
+    }.items()
+    for name in names
+}
 
 
 @dataclass(frozen=True)
@@ -59,7 +70,7 @@ def unpack_layout(path: Path) -> tuple[nn.Module, set[str]]:
     version, _, layout = path.read_bytes().partition(b"\n")
     if version != _python_version() and b"cloudpickle" in layout:
         raise InputError(f"{path} holds layers compiled for Python {version.decode()}: use that version here too")
-    model = pickle.loads(layout)
+    model = _LayoutUnpickler(io.BytesIO(layout)).load()
     buffers = own_buffers(model)
     unknown = {name for name, value in buffers.items() if value.is_meta and value.is_floating_point()}
     constants = {name: value.clone() for name, value in buffers.items() if not value.is_meta}
@@ -114,6 +125,11 @@ class _WeightlessPickler(cloudpickle.Pickler):  # type: ignore[misc]
         ):
             return torch.zeros, (tuple(value.shape),)
         return super().reducer_override(value)
+
+
+class _LayoutUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> object:
+        return super().find_class(MOVED.get(module, module), name)
 
 
 def _python_version() -> bytes:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from splitaudit_core.files import Weights
+from splitaudit_core.runtime.files import Weights
 from splitaudit_core.wire import splitaudit_pb2 as pb
 
 WIRE_DTYPES = {

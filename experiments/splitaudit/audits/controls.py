@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from splitaudit.audits.results import Control, Setting
+from splitaudit.audits.results import Control, CutVerdict
 from splitaudit.audits.settings import AuditSettings
 
 # The share of the victim's lead in fidelity that each must take. Train-ME has no answers to go on.
@@ -16,7 +16,7 @@ DECODER, DECODER_SHARE = "decoder", 0.5  # Of the mean image's error, which it m
 class Undefended:
     """What was measured with no defence at one cut."""
 
-    setting: Setting
+    setting: CutVerdict
     exact: bool = True  # Probe-ME was free to read a last layer instead of fitting it.
 
 
@@ -29,7 +29,7 @@ class Wanted:
     exact: bool
 
 
-def controls_of(setting: Setting, undefended: Sequence[Undefended], limits: AuditSettings) -> list[Control]:
+def controls_of(setting: CutVerdict, undefended: Sequence[Undefended], limits: AuditSettings) -> list[Control]:
     """The best control of each attack that a pass would rest on. One that has not run has no share."""
     found = []
     for name, needed in _needs(setting, limits).items():
@@ -39,7 +39,7 @@ def controls_of(setting: Setting, undefended: Sequence[Undefended], limits: Audi
     return found
 
 
-def wanted_controls(settings: Sequence[Setting], valid_cuts: Sequence[int]) -> list[Wanted]:
+def wanted_controls(settings: Sequence[CutVerdict], valid_cuts: Sequence[int]) -> list[Wanted]:
     """Where to run the controls that these settings lack: where each attack is easiest, and still has work to do."""
     names: dict[tuple[int, bool], set[str]] = defaultdict(set)
     for setting in settings:
@@ -53,14 +53,14 @@ def wanted_controls(settings: Sequence[Setting], valid_cuts: Sequence[int]) -> l
     return [Wanted(cut, frozenset(each), exact) for (cut, exact), each in sorted(names.items())]
 
 
-def _needs(setting: Setting, limits: AuditSettings) -> dict[str, float]:
+def _needs(setting: CutVerdict, limits: AuditSettings) -> dict[str, float]:
     ran = {each.name for each in setting.attacks if each.role != "own" and each.holding == limits.attacker}
     needs = {name: needed for name, needed in ATTACKS.items() if name in ran and limits.limits_theft}
     return needs | ({DECODER: DECODER_SHARE} if limits.limits_inversion else {})
 
 
 def _attacks(
-    name: str, setting: Setting, undefended: Sequence[Undefended], limits: AuditSettings
+    name: str, setting: CutVerdict, undefended: Sequence[Undefended], limits: AuditSettings
 ) -> Iterator[tuple[float, int]]:
     """Fewer layers on the server are easier to steal."""
     for each in (each for each in undefended if each.setting.server_layers <= setting.server_layers):
@@ -74,7 +74,7 @@ def _attacks(
                 yield share, cut
 
 
-def _inversions(setting: Setting, undefended: Sequence[Undefended]) -> Iterator[tuple[float, int]]:
+def _inversions(setting: CutVerdict, undefended: Sequence[Undefended]) -> Iterator[tuple[float, int]]:
     """More layers on the server leave less between it and the images."""
     for each in (each.setting for each in undefended if each.setting.server_layers >= setting.server_layers):
         for inversion in each.inversions:

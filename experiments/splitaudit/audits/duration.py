@@ -10,17 +10,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from splitaudit.assessment import cost_trials, with_training_inversions
-from splitaudit.config import Config
-from splitaudit.cut_points import Cutter
-from splitaudit.inputs import Inputs
+from splitaudit.config.assessment import cost_trials, with_training_inversions
+from splitaudit.config.inputs import Inputs
+from splitaudit.config.schema import Config
 from splitaudit.sweeps.planning import Group
+from splitaudit.victim.cuts import ModelCuts
 from splitaudit_attacker.attacks import Attack
-from splitaudit_attacker.attacks.probe import Probe
+from splitaudit_attacker.attacks.probe.attack import Probe
 from splitaudit_attacker.attacks.train import Naive
-from splitaudit_core.engine import Engine, start_engine
 from splitaudit_core.inversion.decoders import Decoder
 from splitaudit_core.inversion.settings import DecoderInversion
+from splitaudit_core.runtime.compute import Compute, start_compute
 
 TIMED_PIXELS = 64 * 32 * 32  # In one batch.
 START_SECONDS = 1.5  # For each process.
@@ -37,19 +37,19 @@ class _Pace:
     server_parameters: int
 
 
-def announce_duration(groups: Sequence[Group], cutter: Cutter, inputs: Inputs) -> None:
-    minutes = math.ceil(_estimate_seconds(groups, cutter, inputs) / 60)
+def announce_duration(groups: Sequence[Group], model_cuts: ModelCuts, inputs: Inputs) -> None:
+    minutes = math.ceil(_estimate_seconds(groups, model_cuts, inputs) / 60)
     length = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{minutes} minute{'s' * (minutes > 1)}"
     attacks = sum(len(group.attacks) for group in groups)
     print(f"This audit runs {attacks} attacks, and takes about {length} on this machine.", file=sys.stderr)
 
 
-def _estimate_seconds(groups: Sequence[Group], cutter: Cutter, inputs: Inputs) -> float:
+def _estimate_seconds(groups: Sequence[Group], model_cuts: ModelCuts, inputs: Inputs) -> float:
     """For groups that share one model and one data set, with nothing done yet."""
     total, trainings = 0.0, {}
-    with start_engine(groups[0].config.compute) as engine:
+    with start_compute(groups[0].config.compute) as compute:
         paces = {group.config.model.server_layers: group.config for group in groups}
-        timed = {cut: _time_halves(cutter, config, engine) for cut, config in paces.items()}
+        timed = {cut: _time_halves(model_cuts, config, compute) for cut, config in paces.items()}
     for group in groups:
         config, pace = group.config, timed[group.config.model.server_layers]
         dataset, whole = inputs.dataset(config), pace.client + pace.server
@@ -84,8 +84,8 @@ def _attack_seconds(attack: Attack, pace: _Pace, classes: int) -> float:
     return (queries + order * rows) * pace.server + encoded * pace.client
 
 
-def _time_halves(cutter: Cutter, config: Config, engine: Engine) -> _Pace:
-    model, shape = cutter.halves(config.model.server_layers), cutter.image_shape
+def _time_halves(model_cuts: ModelCuts, config: Config, compute: Compute) -> _Pace:
+    model, shape = model_cuts.halves(config.model.server_layers), model_cuts.image_shape
     images = torch.zeros(max(2, TIMED_PIXELS // math.prod(shape[1:])), *shape)
     activations = torch.zeros(len(images), *model.activation_shape(shape))
     levels = [each.level for each in config.inversion if isinstance(each, DecoderInversion)]
@@ -94,14 +94,14 @@ def _time_halves(cutter: Cutter, config: Config, engine: Engine) -> _Pace:
         times = []
         for _ in range(3):
             started = time.perf_counter()
-            with engine.fast():
-                outputs = module(batch.to(engine.device, copy=True).requires_grad_().clone())
+            with compute.fast():
+                outputs = module(batch.to(compute.device, copy=True).requires_grad_().clone())
             outputs.float().sum().backward()
             outputs.flatten()[0].item()  # Waits for a GPU.
             times.append(time.perf_counter() - started)
         return min(times) / len(batch)
 
-    client, server = (engine.place(copy.deepcopy(half)) for half in (model.client, model.server))
-    decoder = engine.place(Decoder(max(levels, default="L0"), tuple(activations.shape[1:]), shape))
+    client, server = (compute.place(copy.deepcopy(half)) for half in (model.client, model.server))
+    decoder = compute.place(Decoder(max(levels, default="L0"), tuple(activations.shape[1:]), shape))
     parameters = sum(parameter.numel() for parameter in server.parameters())
     return _Pace(seconds(client, images), seconds(server, activations), seconds(decoder, activations), parameters)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from splitaudit.audits.results import Role
-from splitaudit.audits.settings import AuditSettings, Holding
-from splitaudit.config import Config
+from splitaudit.audits.settings import AttackerData, AuditSettings
+from splitaudit.config.schema import Config
 from splitaudit_attacker.attacks import Attack
 
 Table = dict[str, Any]
@@ -19,7 +19,7 @@ QUICK_FIT = {"steps": 200}
 @dataclass(frozen=True)
 class Entry:
     role: Role
-    holding: Holding
+    holding: AttackerData
     table: Table
 
 
@@ -31,7 +31,9 @@ def attack_entries(
     held, other = {"samples": samples}, {"data": settings.auxiliary} if settings.auxiliary else {}
 
     def entry(role: Role, name: str, title: str, **keys: Any) -> Entry:
-        holding: Holding = "training-images" if "samples" in keys else "other-images" if "data" in keys else "no-data"
+        holding: AttackerData = (
+            "training-images" if "samples" in keys else "other-images" if "data" in keys else "no-data"
+        )
         table: Table = {"name": name, "id": PREFIX + title, "queries": queries}
         table |= {"memory_gb": settings.memory_gb} if name == "probe" else {}
         return Entry(role, holding, table | ({"fit": QUICK_FIT} if quick else {}) | keys)
@@ -39,7 +41,7 @@ def attack_entries(
     for divisor in (10,) if quick else (100, 10):
         if (budget := queries // divisor) >= min(100, 2 * classes):
             yield entry("curve", "probe", f"probe-{budget}", queries=budget)
-    holdings: dict[Holding, Table] = {"no-data": {}, "other-images": other, "training-images": held | other}
+    holdings: dict[AttackerData, Table] = {"no-data": {}, "other-images": other, "training-images": held | other}
     if config.public_weights:
         yield entry("floor", "public", "floor-public")
     if config.public_weights and not quick:  # Weights that fine-tuning left far behind are a worse start than none.
@@ -72,7 +74,7 @@ def inversion_entries(*, quick: bool) -> list[Table]:
     return [decoder | {"level": "L2", "steps": 200}] if quick else [decoder, optimisation]
 
 
-def holding_of(attack: Attack) -> Holding:
+def holding_of(attack: Attack) -> AttackerData:
     if attack.needs_samples or (attack.samples and (attack.takes_samples or attack.takes_images)):
         return "training-images"
     return "other-images" if attack.data and attack.takes_images else "no-data"

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from splitaudit.audits.entries import holding_of, inversion_entries
 from splitaudit.audits.gain import gains
-from splitaudit.audits.results import AttackScore, InversionScore, Setting
-from splitaudit.audits.settings import HOLDINGS, Holding
+from splitaudit.audits.results import AttackScore, CutVerdict, InversionScore
+from splitaudit.audits.settings import HOLDINGS, AttackerData
 from splitaudit.audits.suite import Suite
-from splitaudit.caveats import Caveat, distinct
-from splitaudit.config import Config
-from splitaudit.predictions import Predictions
-from splitaudit.results import sharpest
+from splitaudit.config.schema import Config
+from splitaudit.evaluation.caveats import Caveat, distinct
+from splitaudit.evaluation.predictions import Predictions
+from splitaudit.evaluation.results import sharpest
 from splitaudit.sweeps.cell_results import CellResults
 from splitaudit.sweeps.grid import CASE
 
@@ -40,10 +40,10 @@ class Measurer:
             if record.run and record.result.status == "done"
         ]
 
-    def setting(self, cells: Sequence[CellResults]) -> Setting:
+    def setting(self, cells: Sequence[CellResults]) -> CutVerdict:
         """`cells` has one for each mode."""
         config = cells[0].config
-        cut = self._suite.cutter.measure(config.model.server_layers, config.defence)
+        cut = self._suite.model_cuts.measure(config.model.server_layers, config.defence)
         attacks = [score for cell in cells for score in self._attacks(cell)]
         inversions = [
             InversionScore(extra=each.id not in self._suite_inversions, **each.model_dump())
@@ -60,7 +60,7 @@ class Measurer:
         costs = [cell.work.cost.accuracy_lost for cell in cells if cell.work.cost]
         outsiders = [gain.outsider for attack in attacks for gain in attack.gains if gain.measure == "fidelity"]
         mse = min((each.mse for each in inversions), default=None)
-        return Setting(
+        return CutVerdict(
             defences=cells[0].cell.point[CASE],
             server_layers=cut.server_layers,
             attacks=attacks,
@@ -79,7 +79,9 @@ class Measurer:
             caveats=distinct([*self._caveats(cells), *self._failures]),
         )
 
-    def _highest(self, holding: Holding, attacks: Sequence[AttackScore], outsiders: Sequence[float]) -> float | None:
+    def _highest(
+        self, holding: AttackerData, attacks: Sequence[AttackScore], outsiders: Sequence[float]
+    ) -> float | None:
         """Whoever holds more can do as much, and an attacker can do what its outsider does."""
         held = HOLDINGS[: HOLDINGS.index(holding) + 1]
         reached = [each.fidelity for each in attacks if each.holding in held]

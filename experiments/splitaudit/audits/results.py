@@ -6,9 +6,9 @@ from pydantic import BaseModel, Field, computed_field, model_validator
 
 from splitaudit.audits.gain import Gain, Measure
 from splitaudit.audits.migration import upgraded
-from splitaudit.audits.settings import AuditSettings, Holding
-from splitaudit.caveats import Caveated
-from splitaudit.results import Likeness
+from splitaudit.audits.settings import AttackerData, AuditSettings
+from splitaudit.evaluation.caveats import Caveated
+from splitaudit.evaluation.results import Likeness
 from splitaudit.sweeps.summary import SweepResults
 
 Verdict = Literal["meets the limits", "undecided", "too costly", "unsafe"]
@@ -26,7 +26,7 @@ class AttackScore(BaseModel):
     id: str
     name: str
     role: Role
-    holding: Holding
+    holding: AttackerData
     mode: str
     queries: int
     fidelity: float
@@ -61,7 +61,7 @@ class Control(BaseModel):
         return self.share is not None and self.share >= self.needed
 
 
-class Setting(Caveated):
+class CutVerdict(Caveated):
     """One cut under one choice of defences, at its worst over attacks and modes."""
 
     defences: str
@@ -71,7 +71,7 @@ class Setting(Caveated):
     attacks: list[AttackScore] = Field(default_factory=list)
     inversions: list[InversionScore] = Field(default_factory=list)
     controls: list[Control] = Field(default_factory=list)
-    fidelity: dict[Holding, float | None]  # The highest of any attacker who holds that much, or less.
+    fidelity: dict[AttackerData, float | None]  # The highest of any attacker who holds that much, or less.
     outsider: float | None = None  # Its fidelity, with the data of `audit.attacker`.
     floor: float | None  # With no queries.
     inversion_mse: float | None
@@ -109,7 +109,7 @@ class AuditResults(SweepResults):
     kind: str = "audit"
     quick: bool
     limits: AuditSettings
-    settings: list[Setting]
+    settings: list[CutVerdict]
     own: int | None  # The place in `settings` of the config's own, if it names a cut.
 
     @model_validator(mode="before")
@@ -118,12 +118,12 @@ class AuditResults(SweepResults):
         return upgraded(fields)
 
     @property
-    def recommended(self) -> list[Setting]:
+    def recommended(self) -> list[CutVerdict]:
         """Those that meet every limit, the hardest to steal first."""
         return sorted((setting for setting in self.settings if setting.verdict == "meets the limits"), key=self._rank)
 
     @property
-    def deciding(self) -> Setting:
+    def deciding(self) -> CutVerdict:
         """The config's own setting, or the best where it names no cut."""
         return min(self.settings, key=self._rank) if self.own is None else self.settings[self.own]
 
@@ -139,6 +139,6 @@ class AuditResults(SweepResults):
             return "exceeded"
         return "met" if self.verdict == "meets the limits" else "undecided"
 
-    def _rank(self, setting: Setting) -> tuple[float, ...]:
+    def _rank(self, setting: CutVerdict) -> tuple[float, ...]:
         stolen = setting.gain, setting.fidelity[self.limits.attacker]
         return BEST_FIRST.index(setting.verdict), *(1 if figure is None else figure for figure in stolen)

@@ -7,11 +7,11 @@ from pathlib import Path
 from splitaudit.audits.controls import Undefended, controls_of, wanted_controls
 from splitaudit.audits.duration import announce_duration
 from splitaudit.audits.measures import Measurer
-from splitaudit.audits.results import UNDEFENDED, AuditResults, Setting
+from splitaudit.audits.results import UNDEFENDED, AuditResults, CutVerdict
 from splitaudit.audits.suite import Suite
 from splitaudit.audits.verdict import judge
-from splitaudit.config_file import ConfigTables
-from splitaudit.inputs import Inputs
+from splitaudit.config.inputs import Inputs
+from splitaudit.config.loading import ConfigTables
 from splitaudit.sweeps.cell_results import CellResults
 from splitaudit.sweeps.grid import CASE, CUT
 from splitaudit.sweeps.runner import Sweep
@@ -26,7 +26,7 @@ def run_audit(
     limits, cells = suite.settings, suite.cells()
     sweep = Sweep([*cells, *suite.outsider_cells()], out, inputs)
     if progress:
-        announce_duration(sweep.groups, suite.cutter, inputs)
+        announce_duration(sweep.groups, suite.model_cuts, inputs)
     found = run(sweep)
     measurer, by_setting = Measurer(suite, found[len(cells) :], out), defaultdict(list)
     for each in found[: len(cells)]:
@@ -56,7 +56,7 @@ def run_audit(
     )
 
 
-def _with_further_training(settings: Sequence[Setting], plainest: str) -> Sequence[Setting]:
+def _with_further_training(settings: Sequence[CutVerdict], plainest: str) -> Sequence[CutVerdict]:
     """Training given weights further, as a client-side defence needs, can itself cost accuracy."""
     plain = {each.server_layers: each.victim_accuracy for each in settings if each.defences == plainest}
     for setting in settings:

@@ -5,8 +5,8 @@ from typing import Literal, get_args
 from splitaudit_core.settings import Count, NonNegative, Positive, Settings, Share
 
 # Each holds what those before it hold.
-Holding = Literal["no-data", "other-images", "training-images"]
-HOLDINGS: tuple[Holding, ...] = get_args(Holding)
+AttackerData = Literal["no-data", "other-images", "training-images"]
+HOLDINGS: tuple[AttackerData, ...] = get_args(AttackerData)
 
 MSE_SHARE = 1 / 3  # Of the mean image's. On CIFAR that is about ResSFL's threshold, 0.02.
 USUAL_SSIM = 0.6
@@ -18,7 +18,7 @@ class AuditSettings(Settings):
     auxiliary: str | None = None
     samples: Count | None = None
     memory_gb: Positive = 4.0
-    attacker: Holding = "training-images"
+    attacker: AttackerData = "training-images"
     max_gain: Share = 0.5
     max_fidelity: Share | None = None
     # By default these two follow the mean image's figures, so that they hold at any brightness.
@@ -28,7 +28,7 @@ class AuditSettings(Settings):
     max_client_compute: Share = 1.0
     max_step_mb: Positive | None = None
 
-    def covers(self, holding: Holding) -> bool:
+    def covers(self, holding: AttackerData) -> bool:
         """Whether the attacker that the limits apply to holds this much."""
         return HOLDINGS.index(holding) <= HOLDINGS.index(self.attacker)
 

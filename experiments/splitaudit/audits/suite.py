@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from splitaudit.audits.entries import Table, attack_entries, inversion_entries
 from splitaudit.audits.results import UNDEFENDED, Role
-from splitaudit.config import NOTHING_PUBLIC, Config
-from splitaudit.config_file import ConfigTables
-from splitaudit.cut_points import Cutter
-from splitaudit.enrolment import earliest_start
-from splitaudit.inputs import Inputs
-from splitaudit.population import steps_per_epoch
+from splitaudit.config.inputs import Inputs
+from splitaudit.config.loading import ConfigTables
+from splitaudit.config.schema import NOTHING_PUBLIC, Config
+from splitaudit.runs.attackers import earliest_start
+from splitaudit.runs.clients import steps_per_epoch
 from splitaudit.sweeps.grid import CASE, CUT, Cell, expand
+from splitaudit.victim.cuts import ModelCuts
 from splitaudit_core.errors import InputError
 
 MOST_CUTS, QUICK_CUTS = 12, 3
@@ -23,8 +23,8 @@ class Suite:
         self.settings = tables.audit()
         self.quick, self._tables, self._config = quick, tables, tables.copy().config()
         self._dataset = inputs.dataset(self._config)
-        self.cutter = Cutter(self._config, inputs)
-        self.valid_cuts = [cut.server_layers for cut in self.cutter.cuts()]
+        self.model_cuts = ModelCuts(self._config, inputs)
+        self.valid_cuts = [cut.server_layers for cut in self.model_cuts.cuts()]
         model = self._config.model
         # Defences that the weights were trained under are part of the model, and fix its cut.
         self._built_in = [model.already_defended and defence.on_client for defence in self._config.defence]

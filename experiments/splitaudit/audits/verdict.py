@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from splitaudit.audits.gain import Gain, share_margin
-from splitaudit.audits.results import UNDEFENDED, Control, Setting, Verdict
+from splitaudit.audits.results import UNDEFENDED, Control, CutVerdict, Verdict
 from splitaudit.audits.settings import AuditSettings
-from splitaudit.caveats import Caveat, distinct
+from splitaudit.evaluation.caveats import Caveat, distinct
 
 QUICK = "a quick audit cannot show that a setting is safe"
 
 
-def judge(setting: Setting, limits: AuditSettings, *, quick: bool = False) -> Setting:
+def judge(setting: CutVerdict, limits: AuditSettings, *, quick: bool = False) -> CutVerdict:
     leaks = [*_theft(setting, limits), *_exposure(setting, limits)]
     costs = list(_costs(setting, limits))
     gaps = [Caveat(text=text) for text in (*_unmeasured(setting, limits), *_too_close(setting, limits))]
@@ -21,7 +21,7 @@ def judge(setting: Setting, limits: AuditSettings, *, quick: bool = False) -> Se
     return setting.model_copy(update={"verdict": verdict, "caveats": caveats, "reasons": [*leaks, *costs] or doubts})
 
 
-def _theft(setting: Setting, limits: AuditSettings) -> Iterator[str]:
+def _theft(setting: CutVerdict, limits: AuditSettings) -> Iterator[str]:
     if setting.gain is not None and setting.gain > limits.max_gain:
         worst = next(gain for gain in setting.gains if gain.value == setting.gain)
         yield f"a copy has a gain of {setting.gain:.2f} ({_compared(worst)})"
@@ -35,7 +35,7 @@ def _compared(gain: Gain) -> str:
     return f"{gain.attacker:.1%} {gain.measure}, where an outsider has {gain.outsider:.1%}{victim}"
 
 
-def _exposure(setting: Setting, limits: AuditSettings) -> Iterator[str]:
+def _exposure(setting: CutVerdict, limits: AuditSettings) -> Iterator[str]:
     if close := [each for each in setting.inversions if each.mse < limits.least_mse(each.mean_image.mse)]:
         worst = min(close, key=lambda each: each.mse)
         figure = f"an MSE of {worst.mse:.4f}, where the mean image has {worst.mean_image.mse:.4f}"
@@ -48,7 +48,7 @@ def _exposure(setting: Setting, limits: AuditSettings) -> Iterator[str]:
     yield f"images{when} are rebuilt to {figure}"
 
 
-def _costs(setting: Setting, limits: AuditSettings) -> Iterator[str]:
+def _costs(setting: CutVerdict, limits: AuditSettings) -> Iterator[str]:
     if setting.cost is not None and setting.cost > limits.max_accuracy_lost:
         yield f"it costs {100 * setting.cost:.1f} points of accuracy"
     if setting.client_share > limits.max_client_compute:
@@ -57,7 +57,7 @@ def _costs(setting: Setting, limits: AuditSettings) -> Iterator[str]:
         yield f"a step sends {setting.step_bytes / 2**20:.2f} MB"
 
 
-def _unmeasured(setting: Setting, limits: AuditSettings) -> Iterator[str]:
+def _unmeasured(setting: CutVerdict, limits: AuditSettings) -> Iterator[str]:
     if limits.limits_theft and setting.fidelity[limits.attacker] is None:
         yield "no attack on the model was measured"
     elif limits.limits_gain and not setting.gains:
@@ -68,7 +68,7 @@ def _unmeasured(setting: Setting, limits: AuditSettings) -> Iterator[str]:
         yield "the defences' cost in accuracy was not measured"
 
 
-def _too_close(setting: Setting, limits: AuditSettings) -> Iterator[str]:
+def _too_close(setting: CutVerdict, limits: AuditSettings) -> Iterator[str]:
     images = setting.test_images or 1
     if limits.limits_gain:
         if slight := next((gain for gain in setting.gains if gain.value is None), None):

@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from splitaudit.config_file import LISTS, ConfigTables, copy_tables
+from splitaudit.config.loading import LISTS, ConfigTables, copy_tables
 from splitaudit.sweeps.grid import Cell, expand, sweep_settings
-from splitaudit_core.data.named import NAMED
+from splitaudit_core.data.images.reading.named import NAMED
 from splitaudit_core.errors import InputError
 from splitaudit_core.settings import Settings
 

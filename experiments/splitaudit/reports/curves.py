@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from splitaudit.reports.page import Chart, Lines
-from splitaudit_core.journal import Journal
-from splitaudit_core.seeds import without_sweep_suffix
+from splitaudit_core.runtime.metrics import MetricsLogger
+from splitaudit_core.runtime.seeds import without_sweep_suffix
 
 MAX_LINES = 20  # More cannot be told apart.
 
@@ -17,7 +17,7 @@ def training_curves(runs: Mapping[str, Path]) -> list[Chart]:
     victims: dict[str, dict[float, float]] = defaultdict(dict)
     surrogates: dict[str, dict[float, float]] = defaultdict(dict)
     for label, folder in runs.items():
-        for line in Journal(folder).recorded():
+        for line in MetricsLogger(folder).recorded():
             if "loss" in line and "session" in line:
                 victims[_named(label, line["session"])][float(line["epoch"])] = float(line["loss"])
             elif "loss" in line and "inversion" not in line:

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader
 
 from splitaudit.reports.drawing import draw
 from splitaudit.reports.page import Page, Sheet, cell_text, heading, is_figure
-from splitaudit_core.files import write_bytes
+from splitaudit_core.runtime.files import write_bytes
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 CHART_INDEX = ".written"

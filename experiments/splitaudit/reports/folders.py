@@ -7,12 +7,12 @@ from typing import Any
 from pydantic import BaseModel
 
 from splitaudit.audits.results import AuditResults
+from splitaudit.evaluation.results import Results
 from splitaudit.presets.reproduction import Reproduction
 from splitaudit.reports.of_audit import audit_page
 from splitaudit.reports.of_run import run_page
 from splitaudit.reports.of_sweep import reproduction_page, sweep_page
 from splitaudit.reports.page import Page
-from splitaudit.results import Results
 from splitaudit.sweeps.summary import SweepResults
 from splitaudit_core.errors import InputError
 from splitaudit_core.parties import read_versioned

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from splitaudit.audits.results import UNDEFENDED, AuditResults, Setting
+from splitaudit.audits.results import UNDEFENDED, AuditResults, CutVerdict
 from splitaudit.audits.settings import AuditSettings
 from splitaudit.reports.of_sweep import sweep_page
 from splitaudit.reports.page import Chart, Lines, Page, Sheet, notes_of
@@ -70,7 +70,7 @@ def _limits(limits: AuditSettings) -> Iterator[str]:
     yield f"at most {100 * limits.max_accuracy_lost:g} points of accuracy lost"
 
 
-def _explained(setting: Setting) -> str:
+def _explained(setting: CutVerdict) -> str:
     """Its verdict, with the first reasons, or with the controls that a pass rests on."""
     places = ", ".join(f"{each.name} at N={each.server_layers}" for each in setting.controls)
     if setting.reasons:
@@ -78,7 +78,7 @@ def _explained(setting: Setting) -> str:
     return f"{setting.verdict}." + f" With no defence, the same attacks succeeded: {places}." * bool(places)
 
 
-def _row(setting: Setting, results: AuditResults) -> dict[str, Any]:
+def _row(setting: CutVerdict, results: AuditResults) -> dict[str, Any]:
     return {
         "server_layers": setting.server_layers,
         "defences": setting.defences,
@@ -102,7 +102,7 @@ def _named(defences: str, name: str) -> str:
     return name if defences == UNDEFENDED else f"{name}, {defences}"
 
 
-def _defended(setting: Setting) -> str:
+def _defended(setting: CutVerdict) -> str:
     return "no defence" if setting.defences == UNDEFENDED else setting.defences
 
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from splitaudit.evaluation.results import AttackResult, InversionResult, Results
 from splitaudit.reports.curves import attack_curves, training_curves
 from splitaudit.reports.page import PREDICTIONS_ON, Chart, Lines, Page, Sheet, notes_of
-from splitaudit.results import AttackResult, InversionResult, Results
-from splitaudit.runs import RunPlan
+from splitaudit.runs.folder import RunPlan
 
 
 def run_page(results: Results, folder: Path) -> Page:

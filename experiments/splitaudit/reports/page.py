@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from splitaudit.caveats import Caveat, distinct
+from splitaudit.evaluation.caveats import Caveat, distinct
 from splitaudit.sweeps.grid import CUT
 from splitaudit.sweeps.summary import SHARES, Spread
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from splitaudit.caveats import Caveat, distinct, failure
-from splitaudit.config import Config
-from splitaudit.results import AttackResult, Cost, InversionResult, Results
-from splitaudit.runs import RunFolder
+from splitaudit.config.schema import Config
+from splitaudit.evaluation.caveats import Caveat, distinct, failure
+from splitaudit.evaluation.results import AttackResult, Cost, InversionResult, Results
+from splitaudit.runs.folder import RunFolder
 from splitaudit.sweeps.grid import Cell
 from splitaudit_attacker.attacks import Attack
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import ConfigDict, Field
 
-from splitaudit.config import Config
-from splitaudit.config_file import ConfigTables, copy_tables
+from splitaudit.config.loading import ConfigTables, copy_tables
+from splitaudit.config.schema import Config
 from splitaudit_core.errors import InputError
 from splitaudit_core.settings import Count, Index, Settings
 

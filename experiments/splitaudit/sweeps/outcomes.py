@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from splitaudit.caveats import Caveated, distinct
-from splitaudit.results import AttackResult, InversionResult, sharpest
-from splitaudit.runs import RunFolder
+from splitaudit.evaluation.caveats import Caveated, distinct
+from splitaudit.evaluation.results import AttackResult, InversionResult, sharpest
+from splitaudit.runs.folder import RunFolder
 from splitaudit.sweeps.cell_results import AttackRecord, CellResults
 
 ATTACK_FIGURES = {"victim_accuracy", "accuracy", "fidelity", "queries", "seconds", "fit_seconds", "curves"}

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from splitaudit.caveats import Caveat
-from splitaudit.config import NOTHING_PUBLIC, AssessmentSettings, Config
-from splitaudit.identity import Identity, code_digest, short_name
-from splitaudit.inputs import Inputs
-from splitaudit.preparation import Preparation
+from splitaudit.config.identity import Identity, code_digest, short_name
+from splitaudit.config.inputs import Inputs
+from splitaudit.config.schema import NOTHING_PUBLIC, AssessmentSettings, Config
+from splitaudit.evaluation.caveats import Caveat
+from splitaudit.runs.prepare import Preparation
 from splitaudit.sweeps.grid import Cell
 from splitaudit_attacker.attacks import Attack
 from splitaudit_core.models.architecture import BUILT_IN

@@ -8,21 +8,21 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from splitaudit.assessment import DEFENDED, UNDEFENDED, cost_trials
-from splitaudit.config import NOTHING_PUBLIC, Config
-from splitaudit.identity import short_name
-from splitaudit.inputs import Inputs
-from splitaudit.output_folder import make_private
-from splitaudit.preparation import Preparation, reopen_run
-from splitaudit.results import Cost, Results
-from splitaudit.runs import RunFolder, RunPlan
+from splitaudit.backends.machines import machines_at
+from splitaudit.config.assessment import DEFENDED, UNDEFENDED, cost_trials
+from splitaudit.config.identity import short_name
+from splitaudit.config.inputs import Inputs
+from splitaudit.config.schema import NOTHING_PUBLIC, Config
+from splitaudit.evaluation.results import Cost, Results
+from splitaudit.runs.folder import RunFolder, RunPlan
+from splitaudit.runs.permissions import make_private
+from splitaudit.runs.prepare import Preparation, reopen_run
 from splitaudit.sweeps.cell_results import CellResults, Work, gather
 from splitaudit.sweeps.grid import CASE, Cell
-from splitaudit.sweeps.machines import machines_at
 from splitaudit.sweeps.planning import Group, plan_groups, run_name, training_alone
-from splitaudit_core.engine import check_threads
 from splitaudit_core.errors import InputError, RunError
-from splitaudit_core.parties import Manifest, occupy
+from splitaudit_core.parties import Manifest, lock_folder
+from splitaudit_core.runtime.compute import check_threads
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class Sweep:
         with machines_at(ray, gpus, progress=progress) as self._machines:
             make_private(self._out)
             SweepMarker().write(self._out)
-            with occupy(self._out):
+            with lock_folder(self._out):
                 found = self._run_groups(self.groups)
                 found |= self._run_followers(found)
         return [found[cell] for cell in self._cells]
@@ -109,7 +109,7 @@ class Sweep:
         with self._preparing:
             plan = reopen_run(config, run.root, self._inputs)
         _borrow_checkpoints(run, plan, earlier.runs)
-        self._machines.conduct(run, plan)
+        self._machines.execute(run, plan)
 
     def _trials(self, config: Config) -> dict[str, Results | str]:
         trials: dict[str, Results | str] = {}
@@ -131,7 +131,7 @@ class Sweep:
                 network = config.network.model_copy(update={"min_clients": None})
                 with self._preparing:
                     plan = reopen_run(config.model_copy(update={"network": network}), run.root, self._inputs)
-                self._machines.conduct(run, plan)
+                self._machines.execute(run, plan)
         return run
 
 

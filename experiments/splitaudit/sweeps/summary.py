@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from splitaudit.config_file import ConfigTables
+from splitaudit.config.loading import ConfigTables
 from splitaudit.sweeps.cell_results import CellResults
 from splitaudit.sweeps.outcomes import Outcome, outcomes_of
 from splitaudit_core.parties import FORMAT

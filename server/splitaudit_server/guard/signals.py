@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from splitaudit_core.defences.answers import Guard
-from splitaudit_core.seeds import generator_for
+from splitaudit_core.runtime.seeds import generator_for
 
 SKETCH, MEMORY = 256, 4096  # Entries kept of each row, and rows kept of all clients together.
 IDENTICAL = 0.01  # Rows nearer than this share of their length count as copies.

@@ -1,0 +1,71 @@
+"""The attack that knows the server's defences."""
+
+from contextlib import suppress
+from typing import Any, ClassVar, Literal
+
+from splitaudit_attacker.attacks.adaptive.disguise import Disguise
+from splitaudit_attacker.attacks.adaptive.fallback import fall_back
+from splitaudit_attacker.attacks.base import Attack, Findings, short_of_memory
+from splitaudit_attacker.fitting.settings import FitSettings
+from splitaudit_attacker.fitting.transcript import PROBE_FIT, PUBLIC_PROBE_FIT, Transcript
+from splitaudit_attacker.oracles.base import CutOff
+from splitaudit_attacker.synthesis.inputs import InputSource
+from splitaudit_attacker.workbench import Workbench
+from splitaudit_core.defences import find
+from splitaudit_core.defences.answers import Guard
+from splitaudit_core.settings import Count, Positive
+
+
+class Adaptive(Attack):
+    """Ask about each image once, and fit the surrogate to return the same gradients through the same defences.
+
+    The attacker holds auxiliary images, some training images, or nothing. Noise and rounding average out over many
+    images, clipping is copied, a budget is spread over colluders, and under a guard the probes are hidden among
+    plausible rows.
+    """
+
+    takes_images: ClassVar[bool] = True
+    mimics_clients: ClassVar[bool] = True
+    paper_fit: ClassVar[dict[str, Any]] = {}
+    public_defaults: ClassVar[dict[str, Any]] = PUBLIC_PROBE_FIT
+
+    name: Literal["adaptive"] = "adaptive"
+    latest_steps: Count = 50
+    memory_gb: Positive = 4.0
+    fit: FitSettings = PROBE_FIT.model_copy(update={"steps": 800, "max_effort": 1.6e9})
+
+    def useful_live_queries(self, rows_per_step: int) -> int:
+        return min(self.queries, 2 * self.latest_steps * rows_per_step)
+
+    def run(self, bench: Workbench) -> Findings:
+        oracle, guard = bench.oracle, find(Guard, bench.architecture.defences)
+        window = self.latest_steps * oracle.rows_per_step // oracle.batch_size if oracle.live else None
+        transcript, source = Transcript(self.memory_gb * 1e9, window), InputSource(bench, oracle.remaining, None)
+        details: dict[str, int | float | str] = {}
+        if guard and guard.action != "report":
+            details = _ask_in_disguise(bench, Disguise(bench, guard, source), transcript)
+        else:
+            for _ in bench.metrics.track("collecting gradients", oracle.remaining, oracle.batch_size):
+                rows = min(oracle.batch_size, oracle.remaining)
+                activations, labels = source.activations(rows), bench.random_labels(rows)
+                transcript.add(activations, labels, oracle.query(activations, labels).gradient)
+        fall_back(bench, transcript, self.fit)
+        kept = len(transcript)
+        warnings: tuple[str, ...] = (
+            (short_of_memory(kept, kept + transcript.forgotten),) if transcript.forgotten else ()
+        )
+        if int(details.get("batches_withheld", 0)) > int(details.get("batches_passed", 0)):
+            warnings += ("had most of its batches withheld, so it may do better with more attackers or another seed",)
+        return Findings(details={"images": kept, **details}, warnings=warnings)
+
+
+def _ask_in_disguise(bench: Workbench, disguise: Disguise, transcript: Transcript) -> dict[str, int | float | str]:
+    oracle = bench.oracle
+    with suppress(CutOff):
+        for _ in bench.metrics.track("asking in disguise", oracle.remaining // oracle.batch_size):
+            batch = disguise.batch()
+            disguise.learn(batch, gradient := oracle.query(batch.activations, batch.labels).gradient)
+            # A learning server's answers make sense only as whole batches.
+            useful = slice(None) if oracle.live else slice(-batch.probes, None)
+            transcript.add(batch.activations[useful].clone(), batch.labels[useful], gradient[useful])
+    return {"batches_passed": disguise.passed, "batches_withheld": disguise.withheld}

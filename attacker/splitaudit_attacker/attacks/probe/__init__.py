@@ -1,0 +1,1 @@
+"""Probe-ME. docs/probe.md explains the method."""

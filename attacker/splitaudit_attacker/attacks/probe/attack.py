@@ -1,0 +1,134 @@
+"""Probe-ME."""
+
+import math
+from typing import Any, ClassVar, Literal, Self
+
+from splitaudit_attacker.attacks.base import Attack, Findings, short_of_memory
+from splitaudit_attacker.attacks.probe.collector import Collector
+from splitaudit_attacker.attacks.probe.head import find_head, shrink_branches, start_head
+from splitaudit_attacker.attacks.probe.learner import Learner
+from splitaudit_attacker.attacks.probe.linear import can_solve, read_linear
+from splitaudit_attacker.attacks.probe.readout import EXACT
+from splitaudit_attacker.fitting.loop import prepare_server
+from splitaudit_attacker.fitting.settings import FitSettings
+from splitaudit_attacker.fitting.transcript import PROBE_FIT, PUBLIC_PROBE_FIT, Transcript
+from splitaudit_attacker.synthesis.inputs import InputSource
+from splitaudit_attacker.workbench import Workbench
+from splitaudit_core.runtime.files import snapshot
+from splitaudit_core.settings import Count, Index, Positive, Switch
+
+ALL_LABELS_UP_TO = 16
+SHORTLIST = 10
+# Where labels are shortlisted, the surrogate that picks them is fitted again after each of these shares of the budget.
+ROUNDS = (0.25, 0.5, 1.0)
+NEARLY_EXACT = 0.1
+SWEEP_BYTES = 16  # For each number of a sweep's gradients, with their copies.
+
+
+class Probe(Attack):
+    """Read the blocked predictions, and their slopes, out of the gradients, and fit the surrogate to both.
+
+    The attacker holds auxiliary images, some training images, or nothing. On a frozen server an image costs one query
+    for each of its `labels`, and on a learning server one query. docs/probe.md has the equations.
+    """
+
+    takes_images: ClassVar[bool] = True
+    paper_fit: ClassVar[dict[str, Any]] = {}  # It is in no paper.
+    public_defaults: ClassVar[dict[str, Any]] = PUBLIC_PROBE_FIT
+
+    name: Literal["probe"] = "probe"
+    exact: Switch = True  # Solve for a linear server half. False always fits.
+    labels: Count | None = None
+    jacobian_weight: Positive = 10.0
+    temperature: Positive = 2.0
+    synthesis_steps: Index | None = None
+    latest_steps: Count = 50
+    memory_gb: Positive = 4.0
+    fit: FitSettings = PROBE_FIT
+
+    def least_queries(self, classes: int, rows: int) -> int:
+        return rows if rows > 1 else self._labels(classes)
+
+    def useful_live_queries(self, rows_per_step: int) -> int:
+        return min(self.queries, self.latest_steps * rows_per_step)
+
+    def suited_to(self, bench: Workbench) -> Self:
+        """It keeps both fits, since it may try both starts."""
+        return self
+
+    def run(self, bench: Workbench) -> Findings:
+        return self._follow_learning_server(bench) if bench.oracle.live else self._probe(bench)
+
+    def _labels(self, classes: int) -> int:
+        return min(classes, self.labels or (classes if classes <= ALL_LABELS_UP_TO else SHORTLIST))
+
+    def _probe(self, bench: Workbench) -> Findings:
+        server, classes = bench.surrogate.server, bench.architecture.classes
+        collector = Collector(bench, self._labels(classes), self.memory_gb * 1e9, self.synthesis_steps)
+        if not (self.exact and can_solve(bench, collector.shape, self.memory_gb * 1e9)):
+            return self._collect_and_fit(bench, collector, informed=self._start_head(bench, collector))
+        answers = read_linear(bench, collector, self.fit_for(bench))
+        if (error := answers.error(server)) < EXACT:
+            bench.oracle.finish()
+            details = collector.evidence.summary() if collector.every_class else {"images": len(answers.labels)}
+            unsure = "had too few queries to settle the last layer's offsets, so it may do better with a few more"
+            return Findings(
+                details={**details, "estimator": "linear", "residual": error},
+                warnings=() if answers.settle_offsets(classes) else (unsure,),
+            )
+        # The answers are degraded, so the solution is only a start. If they are merely rounded, it may beat the fit.
+        solution = snapshot(server.state_dict())
+        findings = self._collect_and_fit(bench, collector, informed=True)
+        if error < min(NEARLY_EXACT, answers.error(server)):
+            server.load_state_dict(solution)
+        return findings
+
+    def _start_head(self, bench: Workbench, collector: Collector) -> bool:
+        """Shortlists would leave many classes unasked, so ask about the mean activation with every one."""
+        server, classes = bench.surrogate.server, bench.architecture.classes
+        room = SWEEP_BYTES * classes * math.prod(collector.shape) < self.memory_gb * 1e9
+        if collector.every_class or bench.oracle.remaining < 2 * classes or not room:
+            return False
+        natural = collector.source.activations(collector.largest_batch)
+        if not (head := find_head(server, mean := natural.mean(0, keepdim=True), classes)):
+            return False
+        shrink_branches(server, mean, bench.public_tensors())
+        prepare_server(bench, natural, self.fit_for(bench))
+        start_head(server, head, mean, collector.sweep(mean))
+        return True
+
+    def _collect_and_fit(self, bench: Workbench, collector: Collector, *, informed: bool) -> Findings:
+        """With `informed`, the surrogate has a start already."""
+        evidence, earlier, images = collector.evidence, len(collector.evidence), collector.remaining
+        learner, settings = Learner(bench, evidence, self.jacobian_weight, self.temperature), self.fit_for(bench)
+        for share in (1.0,) if collector.every_class or not images else ROUNDS:
+            collector.collect(earlier + math.ceil(share * images) - len(evidence), informed=informed)
+            if not informed:
+                learner.prepare(settings, earlier)
+            learner.fit(settings)
+            informed = True
+        bench.oracle.finish()
+        details = evidence.summary() | ({"start": "random"} if learner.try_random_start(self.fit) else {})
+        kept, affordable = collector.images, collector.affordable
+        warnings = [short_of_memory(kept, affordable)] if kept < affordable else []
+        if (solved := float(details["solved"])) < 0.5:
+            remedy = "more queries" if collector.every_class else "more queries or labels"
+            warnings.append(
+                f"could read the predictions of only {solved:.0%} of its images, so it may do better with {remedy}"
+            )
+        return Findings(details=details, warnings=tuple(warnings))
+
+    def _follow_learning_server(self, bench: Workbench) -> Findings:
+        oracle, rows = bench.oracle, bench.oracle.batch_size
+        transcript = Transcript(self.memory_gb * 1e9, self.latest_steps * oracle.rows_per_step // rows)
+        source = InputSource(bench, oracle.remaining, self.synthesis_steps)
+        wanted = min(oracle.remaining, self.latest_steps * oracle.rows_per_step)
+        for _ in bench.metrics.track("collecting gradients", oracle.remaining, rows):
+            activations, labels = source.activations(rows), bench.random_labels(rows)
+            transcript.add(activations, labels, oracle.query(activations, labels).gradient)
+        oracle.finish()
+        residual = transcript.fit(bench, self.fit_for(bench)) if len(transcript) else 1.0
+        return Findings(
+            details={"estimator": "batches", "images": len(transcript), "residual": residual},
+            warnings=(short_of_memory(len(transcript), wanted),) if transcript.forgotten else (),
+        )

@@ -1,0 +1,87 @@
+"""Fitting a surrogate to answers that have one label a row, whatever was asked and whatever defences they met."""
+
+import math
+from collections import deque
+
+import torch
+from torch import Tensor, nn
+
+from splitaudit_attacker.fitting.derivatives import twice_differentiable
+from splitaudit_attacker.fitting.loop import Batch, Examples, fit, prepare_server
+from splitaudit_attacker.fitting.matching import Matcher, imbalance, vjp
+from splitaudit_attacker.fitting.public_start import PublicStart
+from splitaudit_attacker.fitting.settings import FitSettings
+from splitaudit_attacker.synthesis.statistics import estimate_statistics
+from splitaudit_attacker.workbench import Workbench
+from splitaudit_core.defences import find
+from splitaudit_core.defences.answers import GradientClipping
+
+STATISTICS_ROWS = 1024
+PROBE_FIT = FitSettings(
+    steps=400,
+    max_effort=8e8,
+    min_epochs=0,
+    root_steps=13,
+    batch_size=64,
+    optimizer="soap",
+    learning_rate=2e-3,
+    relative_rates=True,
+    weight_decay=0.5,
+)
+PUBLIC_PROBE_FIT = {"public_rate": 4e-3, "head_share": 0.1, "weight_decay": 0.0, "batch_size": 32, "root_steps": 35}
+
+
+class Transcript:
+    """The latest answers that fit in `memory` bytes and `batches` steps."""
+
+    def __init__(self, memory: float, batches: int | None = None) -> None:
+        self._memory, self._batches = memory, deque[Batch](maxlen=batches)
+        self.forgotten = 0  # Rows that there was no memory for.
+
+    def __len__(self) -> int:
+        return sum(len(labels) for _, labels, _ in self._batches)
+
+    def add(self, activations: Tensor, labels: Tensor, gradient: Tensor) -> None:
+        if gradient.any():
+            self._batches.append((activations, labels, gradient.bfloat16()))
+            while len(self._batches) > max(1, self._memory / (1.5 * activations.nbytes)):
+                self.forgotten += len(self._batches.popleft()[1])
+
+    def fit(self, bench: Workbench, settings: FitSettings) -> float:
+        """Returns the relative error that is left in the gradients."""
+        server, errors = bench.surrogate.server, []
+        clipping = find(GradientClipping, bench.architecture.defences)
+        matcher = Matcher(public=bool(PublicStart.of(bench, server).body))
+
+        def loss(module: nn.Module, activations: Tensor, labels: Tensor, gradient: Tensor) -> Tensor:
+            outputs = matcher.log_probabilities(module, activations := activations.detach())
+            own = vjp(outputs, activations, labels[:, None])
+            error = matcher.slope_error(clipping.answer(own) if clipping else own, gradient.float())
+            errors.append(error.detach())
+            return error + imbalance(outputs) if bench.oracle.live else error
+
+        count = math.ceil(STATISTICS_ROWS * len(self._batches) / len(self))
+        latest = torch.cat([activations for activations, _, _ in list(self._batches)[-count:]])
+        prepare_server(bench, latest, settings)
+        with twice_differentiable(server):
+            if bench.oracle.live:
+                # These targets are so noisy that decay would outweigh them.
+                rows = bench.oracle.batch_size
+                settings = settings.model_copy(update={"dropout": False, "batch_size": rows, "weight_decay": 0.0})
+                fit(bench, server.train(), self._whole_batches(rows), loss, settings)
+                estimate_statistics(bench, latest, settings)
+            else:
+                fit(bench, server.eval(), self._rows(), loss, settings)
+        return float(torch.stack(errors[-20:]).mean().sqrt())
+
+    def _whole_batches(self, rows: int) -> Examples:
+        """BatchNorm in training mode ties the rows of a batch together, so the surrogate must see the same batches."""
+        return Examples(len(self._batches) * rows, lambda numbers: self._batches[int(numbers[0]) // rows])
+
+    def _rows(self) -> Examples:
+        rows = [row for batch in self._batches for row in zip(*batch, strict=True)]
+
+        def batch(numbers: Tensor) -> Batch:
+            return tuple(map(torch.stack, zip(*(rows[number] for number in numbers.tolist()), strict=True)))
+
+        return Examples(len(rows), batch)

@@ -1,0 +1,1 @@
+"""The source of gradients that attacks are written against."""

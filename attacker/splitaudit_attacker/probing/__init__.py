@@ -1,1 +1,0 @@
-"""The parts of Probe-ME. docs/probe.md explains the method."""

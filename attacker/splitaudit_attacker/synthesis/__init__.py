@@ -1,0 +1,1 @@
+"""Making inputs to ask about."""

@@ -1,0 +1,87 @@
+"""Using what BatchNorm's statistics say of the victim's images, without any of those images."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from splitaudit_attacker.fitting.public_start import PublicStart
+from splitaudit_attacker.fitting.settings import FitSettings
+from splitaudit_attacker.fitting.survey import batch_norms, normalised_by_batch
+from splitaudit_attacker.oracles.base import GradientOracle
+from splitaudit_attacker.workbench import CHUNK, Workbench
+from splitaudit_core.data.images.pixels import normalise
+from splitaudit_core.data.images.shapes import random_shapes
+from splitaudit_core.runtime.dropout import without_dropout
+
+STAND_INS = 512
+SYNTHESIS_RATE = 0.1
+
+
+@torch.no_grad()
+def adapt_to_real_images(bench: Workbench, settings: FitSettings) -> None:
+    """Mend the statistics of server-side layers that were fitted to synthetic images.
+
+    The client half learned to expect what its BatchNorm layers make of real images: zero mean and unit variance in
+    every channel. Normalising by the batch does the same to any images, whose activations then pass for real ones.
+    """
+    client, server, image_format = bench.surrogate.client, bench.surrogate.server, bench.architecture.images
+    if batch_norms(client) and batch_norms(server):
+        pixels = random_shapes(STAND_INS, image_format.shape, bench.generator).to(bench.compute.device)
+        with normalised_by_batch(client):
+            activations = torch.cat([client(normalise(batch, image_format)) for batch in pixels.split(CHUNK)])
+        estimate_statistics(bench, activations, settings)
+
+
+@torch.no_grad()
+def estimate_statistics(
+    bench: Workbench, inputs: Tensor, settings: FitSettings, module: nn.Module | None = None
+) -> None:
+    """Replace the running statistics of `module`, or of the server half, by those of `inputs`. It ends in eval mode."""
+    module = (bench.surrogate.server if module is None else module).eval()
+    kept = PublicStart.of(bench, module).frozen_norms if settings.keep_frozen else []
+    with _batch_statistics([layer for layer in batch_norms(module) if layer not in kept]), without_dropout():
+        for batch in inputs.tensor_split(max(1, len(inputs) // CHUNK)):
+            module(batch.clone() if len(batch) > 1 else torch.cat([batch, batch]))
+
+
+@contextmanager
+def _batch_statistics(layers: list[_BatchNorm]) -> Iterator[None]:
+    """Normalise by each batch, and keep the plain mean of those statistics."""
+    momenta = {layer: layer.momentum for layer in layers}
+    for layer in momenta:
+        layer.train().reset_running_stats()
+        layer.momentum = None
+    yield
+    for layer, momentum in momenta.items():
+        layer.eval().momentum = momentum
+
+
+@torch.enable_grad()
+def match_statistics(oracle: GradientOracle, inputs: Tensor, steps: int) -> Tensor:
+    """Move inputs until the client half's BatchNorm layers see the moments that they recorded. It costs no query."""
+    layers = [layer for layer in batch_norms(oracle.client_model) if layer.track_running_stats]
+    if not (layers and steps and len(inputs) > 1):
+        return inputs
+    gaps: list[Tensor] = []
+
+    def measure(layer: _BatchNorm, arguments: tuple[Tensor]) -> None:
+        assert layer.running_mean is not None and layer.running_var is not None
+        axes, recorded = [0, *range(2, arguments[0].dim())], layer.running_var + layer.eps
+        mean, square = arguments[0].mean(axes), arguments[0].square().mean(axes)
+        spread = (((square - mean.square()).clamp(min=0) + layer.eps) / recorded).sqrt()
+        gaps.append(((mean - layer.running_mean).square() / recorded + (spread - 1).square()).mean())
+
+    inputs = inputs.clone().requires_grad_()
+    optimiser = torch.optim.Adam([inputs], lr=SYNTHESIS_RATE, betas=(0.5, 0.9))
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(measure))
+        for _ in range(steps):
+            oracle.encode(inputs)
+            (inputs.grad,) = torch.autograd.grad(torch.stack(gaps).sum(), inputs)
+            optimiser.step()
+            gaps.clear()
+    return inputs.detach()

@@ -1,0 +1,5 @@
+"""Images."""
+
+from splitaudit_core.data.images.pixels import normalise
+
+__all__ = ["normalise"]

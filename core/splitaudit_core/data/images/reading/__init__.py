@@ -1,0 +1,1 @@
+"""Reading images from arrays, folders and named data sets."""

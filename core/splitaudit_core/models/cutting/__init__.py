@@ -1,0 +1,1 @@
+"""Cutting a model into a client half and a server half."""

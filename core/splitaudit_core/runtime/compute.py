@@ -1,0 +1,106 @@
+"""Where a party computes, in what precision, and on how many threads."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TypeVar
+
+import joblib
+import torch
+from torch import Tensor, nn
+
+from splitaudit_core.errors import InputError
+from splitaudit_core.runtime.winograd import WinogradMode
+from splitaudit_core.settings import ComputeSettings
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+MAX_DEFAULT_THREADS = 16
+# Repeating a larger machine's result takes its number of threads, so a small one may run more than it has cores.
+THREADS_ON_ANY_MACHINE, MAX_THREADS_PER_CORE = 64, 4
+ANY_LAYOUT = ("torch.nn.", "torchvision.", "timm.", "splitaudit_core.", "splitaudit_attacker.")
+
+
+class Compute:
+    def __init__(self, settings: ComputeSettings) -> None:
+        self.device = _choose_device(settings.device)
+        automatic = settings.precision == "auto"
+        self.bfloat16 = settings.precision == "bfloat16" or (automatic and _has_bfloat16(self.device))
+        self._winograd = automatic and self.device.type == "cpu"
+
+    def fast(self) -> AbstractContextManager[object]:
+        """The quickest arithmetic allowed, for forward passes whose last digits do not matter."""
+        return torch.autocast(self.device.type, torch.bfloat16) if self.bfloat16 else self.fast_float32()
+
+    def fast_float32(self) -> AbstractContextManager[object]:
+        return WinogradMode() if self._winograd else nullcontext()
+
+    def random_state(self) -> Tensor:
+        return torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else torch.get_rng_state()
+
+    def place(self, module: ModuleT) -> ModuleT:
+        """Move a module to the device, in the faster memory layout where that is safe."""
+        module.to(self.device)
+        # A layer of the user's own may call Tensor.view, which needs the default layout.
+        if all(type(layer).__module__.startswith(ANY_LAYOUT) for layer in module.modules()):
+            for parameter in module.parameters():
+                if parameter.dim() == 4:
+                    parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+        return module
+
+
+@contextmanager
+def start_compute(settings: ComputeSettings, *, processes: int = 1, threads: int | None = None) -> Iterator[Compute]:
+    """Take one of `processes` equal shares of the cores. torch's global state is restored afterwards."""
+    compute = Compute(settings)
+    backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
+    precisions, earlier_threads = [backend.fp32_precision for backend in backends], torch.get_num_threads()
+    budget = settings.threads or thread_budget()
+    share = threads or max(1, budget // processes)
+    check_threads(share, "--threads" if threads else "compute.threads")
+    torch.set_num_threads(share)
+    for backend in backends:
+        backend.fp32_precision = "ieee"  # TF32 would hide leakage without saying so.
+    try:
+        with torch.random.fork_rng([compute.device] if compute.device.type == "cuda" else []), torch.enable_grad():
+            yield compute
+    finally:
+        torch.set_num_threads(earlier_threads)
+        for backend, precision in zip(backends, precisions, strict=True):
+            backend.fp32_precision = precision
+
+
+def check_threads(threads: int | None, key: str = "compute.threads") -> None:
+    """Too many are refused rather than capped, since their number changes a result's last digits."""
+    cores = joblib.cpu_count()
+    if threads and threads > (limit := max(THREADS_ON_ANY_MACHINE, MAX_THREADS_PER_CORE * cores)):
+        raise InputError(f"{key} asks for {threads:,} threads, and the limit is {limit} on these {cores} cores")
+
+
+def thread_budget() -> int:
+    return min(torch.get_num_threads(), joblib.cpu_count(), MAX_DEFAULT_THREADS)
+
+
+def all_finite(*tensors: Tensor) -> bool:
+    return math.isfinite(peak(*tensors))
+
+
+def peak(*tensors: Tensor) -> float:
+    """The largest magnitude, or NaN if there is one. Finding it allocates nothing."""
+    extremes = [bound.double() for tensor in tensors if tensor.numel() for bound in torch.aminmax(tensor.detach())]
+    return float(torch.stack(extremes).abs().max()) if extremes else 0.0
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"compute.device is {name}, but torch sees {torch.cuda.device_count()} CUDA devices")
+    return device
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.cpu._is_avx512_bf16_supported()

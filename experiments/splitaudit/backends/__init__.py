@@ -1,0 +1,1 @@
+"""Where parties run: local processes, a Ray cluster or Docker Compose."""

@@ -1,0 +1,1 @@
+"""Scoring a run against the truth, which no party holds."""

@@ -1,0 +1,107 @@
+"""The class that each model of a run names for each test image."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from splitaudit.runs.folder import RunFolder
+from splitaudit_core.data.images.pixels import ImageSet, normalise
+from splitaudit_core.errors import RunError
+from splitaudit_core.models.architecture import Architecture, build_split
+from splitaudit_core.models.builtin.vgg import Variant
+from splitaudit_core.models.cutting.split import SplitModel
+from splitaudit_core.models.weights.loading import load_weights
+from splitaudit_core.runtime.compute import Compute, all_finite
+from splitaudit_core.runtime.dropout import without_dropout
+from splitaudit_core.runtime.files import Weights, read_tensors, write_tensors
+from splitaudit_core.runtime.metrics import MetricsLogger
+from splitaudit_core.runtime.seeds import seed_layers
+
+BATCH = 128
+MAX_CACHE_BYTES = 10**9
+DRAWS = 64  # Of a server half that is random in eval mode.
+
+
+@dataclass
+class Predictions:
+    """An audit compares models of different runs image by image."""
+
+    truth: Tensor
+    victim: Tensor
+    public: Tensor | None = None
+    surrogates: dict[str, Tensor] = field(default_factory=dict)  # By attack,
+    victims: dict[str, Tensor] = field(default_factory=dict)  # and the victim that each met.
+
+    def write(self, run: RunFolder) -> None:
+        tensors = {"truth": self.truth, "victim": self.victim} | (
+            {} if self.public is None else {"public": self.public}
+        )
+        for attack, labels in self.surrogates.items():
+            tensors |= {f"surrogate/{attack}": labels, f"victim/{attack}": self.victims[attack]}
+        write_tensors(run.predictions, tensors)
+
+    @classmethod
+    def read(cls, run: RunFolder) -> Self:
+        tensors = read_tensors(run.predictions)
+        attacks = [name.removeprefix("surrogate/") for name in tensors if name.startswith("surrogate/")]
+        surrogates, victims = (
+            {each: tensors[f"{kind}/{each}"] for each in attacks} for kind in ("surrogate", "victim")
+        )
+        return cls(tensors["truth"], tensors["victim"], tensors.get("public"), surrogates, victims)
+
+
+class Predictor:
+    """Randomness must not pass for protection, so a model always agrees with itself.
+
+    Every client half gets the same random draws. A server half has its dropout off, and if it is still random, its
+    probabilities are averaged.
+    """
+
+    def __init__(self, run: RunFolder, architecture: Architecture, test: ImageSet, compute: Compute) -> None:
+        self._folder, self._architecture, self._test, self._compute = run.scorer, architecture, test, compute
+        self._encoded_by: Weights = {}
+        self._activations: list[Tensor] = []
+        self.model = cache(self._build)
+
+    def _build(self, variant: Variant) -> SplitModel:
+        model = build_split(self._architecture, self._folder, self._compute, variant)
+        model.whole.eval().requires_grad_(False)
+        return model
+
+    @torch.no_grad()
+    def predict(self, weights: Path, title: str, variant: Variant = "same") -> Tensor:
+        load_weights((model := self.model(variant)).whole, read_tensors(weights), weights)
+        client = model.client.state_dict()
+        # Most surrogates keep their victim's client half, which is most of the work.
+        if not all(name in self._encoded_by and value.equal(self._encoded_by[name]) for name, value in client.items()):
+            self._encoded_by, self._activations = {name: value.clone() for name, value in client.items()}, []
+        labels = []
+        for index, _ in enumerate(MetricsLogger(self._folder).track(f"scoring {title}", len(self._test), BATCH)):
+            if not all_finite(scores := self._classify(model.server, self._encode(model.client, index), index)):
+                raise RunError(f"{title} has diverged: it gives NaN or infinity on test images")
+            labels.append(scores.argmax(1))
+        return torch.cat(labels)
+
+    def _encode(self, client: nn.Module, index: int) -> Tensor:
+        if index < len(self._activations):
+            return self._activations[index]
+        seed_layers("scoring", "client", index)
+        inputs = normalise(self._test.pixels[index * BATCH : (index + 1) * BATCH], self._architecture.images)
+        with self._compute.fast_float32():
+            activations = client(inputs)
+        if index == len(self._activations) and (index + 1) * activations.nbytes <= MAX_CACHE_BYTES:
+            self._activations.append(activations)
+        return activations
+
+    def _classify(self, server: nn.Module, activations: Tensor, index: int) -> Tensor:
+        seed_layers("scoring", "server", index)
+        unused = self._compute.random_state()
+        with self._compute.fast_float32(), without_dropout():
+            logits = server(activations.clone())
+            if self._compute.random_state().equal(unused):
+                return logits
+            return torch.stack([server(activations.clone()).softmax(1) for _ in range(DRAWS)]).mean(0)

@@ -1,0 +1,164 @@
+"""The scorer: the only party that sees the victim, the surrogates and the test set together."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from splitaudit.evaluation.caveats import Caveat, failure, unlearned
+from splitaudit.evaluation.inversion import score_inversions
+from splitaudit.evaluation.predictions import Predictions, Predictor
+from splitaudit.evaluation.results import Absence, AttackResult, GuardResult, Results, VictimResult
+from splitaudit.evaluation.transfer import Transfer, TransferResult
+from splitaudit.runs.folder import AttackPlan, RunFolder, RunPlan
+from splitaudit_attacker.attacks import Attack
+from splitaudit_attacker.malicious import attack_failure, attack_report
+from splitaudit_core.data.images.pixels import ImageSet
+from splitaudit_core.defences import find
+from splitaudit_core.defences.answers import Guard
+from splitaudit_core.errors import InputError, RunError, memory_errors_as
+from splitaudit_core.models.weights.loading import load_weights
+from splitaudit_core.parties import SURROGATE
+from splitaudit_core.runtime.compute import Compute, start_compute
+from splitaudit_core.runtime.dropout import without_dropout
+from splitaudit_core.runtime.files import read_tensors, write_bytes
+from splitaudit_core.runtime.metrics import METRICS, MetricsLogger
+from splitaudit_server.records import GuardReport, attack_session
+
+
+@memory_errors_as(RunError, "scoring")
+def score_run(run: RunFolder, plan: RunPlan) -> Results:
+    with start_compute(plan.config.compute) as compute:
+        scorer = _Scorer(run, plan, compute)
+        attacks = [scorer.attack(*each) for each in zip(plan.attacks, plan.config.attack, strict=True)]
+        inversions = score_inversions(run, plan, scorer.test)
+    scorer.predictions.write(run)
+    absences = _absences(run)
+    results = Results(
+        mode=plan.config.training.mode,
+        server_layers=plan.architecture.server_layers,
+        predictions=plan.config.server.predictions,
+        victim=scorer.victim,
+        attacks=attacks,
+        inversions=inversions,
+        defences=[defence.model_dump(mode="json") for defence in plan.config.defence],
+        guard=_guard_result(run, plan),
+        absences=absences,
+        caveats=[
+            *plan.caveats,
+            *unlearned("the victim", scorer.victim.accuracy, scorer.victim.majority_class),
+            *(
+                Caveat(text=f"{each.session} went on without {each.client} for {len(each.epochs)} epochs", blocks=False)
+                for each in absences
+            ),
+        ],
+    )
+    _gather_metrics(run)
+    results.caveats += results.false_alarms
+    return results
+
+
+class _Scorer:
+    def __init__(self, run: RunFolder, plan: RunPlan, compute: Compute) -> None:
+        self._run, self._plan, self._compute = run, plan, compute
+        self.test = ImageSet.read(run.test_set, compute.device)
+        self._predictor = predictor = Predictor(run, plan.architecture, self.test, compute)
+        public = predictor.predict(run.public_model, "the public model") if run.public_model.exists() else None
+        self.predictions = Predictions(self.test.labels, predictor.predict(run.records.victim, "the victim"), public)
+        self.victim = VictimResult(
+            accuracy=_share(self.predictions.victim, self.test.labels),
+            majority_class=int(self.test.labels.bincount().max()) / len(self.test),
+            test_images=len(self.test),
+            weights=self._publish(run.records.victim, "victim.safetensors"),
+        )
+
+    def attack(self, plan: AttackPlan, attack: Attack) -> AttackResult:
+        try:
+            if (queries := self._run.records.queries(plan.id)) is None:
+                raise RunError(attack_failure(self._run.attacker(plan.id)) or "it has not run to its end")
+            figures, caveats = self._measure(plan, attack)
+            figures |= {"status": "done", "queries": queries}
+        except (InputError, RunError, OSError) as error:
+            figures, caveats = {"status": "failed", "error": str(error)}, [failure(plan.id, error)]
+        known = plan.model_dump(include={"id", "holds", "start_epoch"})
+        return AttackResult(name=attack.name, caveats=[*plan.caveats, *caveats], **known, **figures)
+
+    def _measure(self, plan: AttackPlan, attack: Attack) -> tuple[dict[str, Any], list[Caveat]]:
+        folder, variant, caveats = self._run.attacker(plan.id), attack.surrogate, []
+        victim_labels, victim_file = self.predictions.victim, self.victim.weights
+        if plan.start_epoch is not None:
+            poisoned, title = self._run.records.poisoned_victim(plan.id), f"the victim of {plan.id}"
+            victim_labels = self._predictor.predict(poisoned, title)
+            victim_file = self._publish(poisoned, f"victim-{plan.id}.safetensors")
+            caveats = list(unlearned(title, _share(victim_labels, self.test.labels), self.victim.majority_class))
+        labels = self._predictor.predict(folder / SURROGATE, plan.id, variant)
+        self.predictions.surrogates[plan.id], self.predictions.victims[plan.id] = labels, victim_labels
+        report, session = attack_report(folder), attack_session(plan.id, live=plan.start_epoch is not None)
+        guard = self._run.records.guard_reports().get(session, GuardReport())
+        if attack.fits and len(labels.unique()) == 1 and not labels.equal(victim_labels) and not guard.suspect:
+            text = f"the surrogate of {plan.id} names one class for every image: its fit may have failed"
+            caveats.append(Caveat(text=text))
+        caveats += [Caveat(text=f"{plan.id} {warning}") for warning in report.warnings]
+        figures = {
+            "accuracy": _share(labels, self.test.labels),
+            "fidelity": _share(labels, victim_labels),
+            "victim_accuracy": _share(victim_labels, self.test.labels),
+            **report.model_dump(exclude={"warnings"}),
+            "surrogate": f"{folder.name}/{SURROGATE}",
+            "victim": victim_file,
+            "flags": [flag for flag in guard.flags if flag.client.startswith(f"{folder.name}/")],
+            "transfer": self._transfer(self._predictor.model(variant).whole, victim_labels, victim_file),
+        }
+        return figures, caveats
+
+    def _transfer(self, surrogate: nn.Module, victim_labels: Tensor, victim_file: str) -> TransferResult | None:
+        settings, right = self._plan.config.transfer, victim_labels == self.test.labels
+        if settings is None or not right.any():
+            return None
+        transfer = Transfer(settings, self.test[right], self._plan.architecture)
+        with without_dropout():
+            examples = transfer.craft(surrogate, self._compute, MetricsLogger(self._run.scorer))
+            victim = self._predictor.model("same").whole
+            load_weights(victim, read_tensors(self._run.root / victim_file), victim_file)
+            return transfer.score(victim, examples)
+
+    def _publish(self, source: Path, name: str) -> str:
+        write_bytes(self._run.root / name, source.read_bytes())
+        return name
+
+
+def _share(labels: Tensor, reference: Tensor) -> float:
+    return int((labels == reference).sum()) / len(labels)
+
+
+def _guard_result(run: RunFolder, plan: RunPlan) -> GuardResult | None:
+    if not find(Guard, plan.config.defence):
+        return None
+    honest, reports = (
+        {run.client(index).name for index in range(plan.config.training.clients)},
+        run.records.guard_reports(),
+    )
+    return GuardResult(
+        batches=sum(report.screened.get(client, 0) for report in reports.values() for client in honest),
+        suspect_batches=sum(report.suspect.get(client, 0) for report in reports.values() for client in honest),
+        false_alarms=[flag for report in reports.values() for flag in report.flags if flag.client in honest],
+    )
+
+
+def _absences(run: RunFolder) -> list[Absence]:
+    missed: dict[tuple[str, str], list[int]] = {}
+    for session, epochs in run.records.absences().items():
+        for epoch, clients in sorted(epochs.items()):
+            for client in clients:
+                missed.setdefault((session, client), []).append(epoch + 1)
+    return [Absence(client=client, session=session, epochs=epochs) for (session, client), epochs in missed.items()]
+
+
+def _gather_metrics(run: RunFolder) -> None:
+    lines = [
+        json.dumps({"party": path.parent.name, **metrics}) + "\n"
+        for path in sorted(run.root.glob(f"*/{METRICS}"))
+        for metrics in MetricsLogger(path.parent).recorded()
+    ]
+    write_bytes(run.root / METRICS, "".join(lines).encode())

@@ -1,0 +1,1 @@
+"""One run: preparing a folder for each party, and executing it."""

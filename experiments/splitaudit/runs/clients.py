@@ -1,0 +1,68 @@
+"""The honest clients: their shards, and how much they send."""
+
+from statistics import median
+
+import torch
+
+from splitaudit.config.schema import Config
+from splitaudit_client.batches import batch_rows
+from splitaudit_core.data.images.pixels import ImageSet
+from splitaudit_core.data.shards import deal, mislabel
+from splitaudit_core.data.sources import Dataset
+from splitaudit_core.defences import find
+from splitaudit_core.defences.answers import Guard, QueryBudget
+from splitaudit_core.errors import InputError
+from splitaudit_core.parties import HonestTraffic
+from splitaudit_core.runtime.seeds import generator_for
+
+CALIBRATION_STEPS = 10
+
+
+def steps_per_epoch(config: Config, dataset: Dataset) -> int:
+    return max(1, len(dataset.train) // config.training.clients // config.training.batch_size)
+
+
+class HonestClients:
+    def __init__(self, config: Config, dataset: Dataset) -> None:
+        self._config, self._dataset, training = config, dataset, config.training
+        self.trains = training.mode != "frozen" or not config.pretrained
+        self.steps = steps_per_epoch(config, dataset)
+        self.observed_steps = self._observed_steps()
+        self.takes_part = self.trains or self.observed_steps > 0
+        if self.takes_part and len(dataset.train) < training.clients:
+            raise InputError(
+                f"training.clients is {training.clients}, but there are only {len(dataset.train)} training images"
+            )
+        labels = dataset.train.labels
+        self._rows = deal(labels, training.clients, config.data.shards, generator_for(config.seed, "shards"))
+        self._labels = mislabel(labels, config.data.label_noise, dataset.classes, generator_for(config.seed, "noise"))
+        self.query_budget = self._query_budget()
+
+    def shard(self, client: int) -> ImageSet:
+        return ImageSet(self._dataset.train.pixels[self._rows[client]], self._labels[self._rows[client]])
+
+    @property
+    def traffic(self) -> HonestTraffic:
+        shards, size = [rows for rows in self._rows if len(rows)], self._config.training.batch_size
+        generator = generator_for("traffic")
+        batches = [self._labels[rows[torch.randperm(len(rows), generator=generator)[:size]]] for rows in shards]
+        share = median(int(batch.bincount().max()) / len(batch) for batch in batches)
+        return HonestTraffic(rows=batch_rows(size, max(map(len, shards))), label_share=share)
+
+    def _observed_steps(self) -> int:
+        config = self._config
+        meets_frozen = config.training.mode == "frozen" or any(attack.needs_predictions for attack in config.attack)
+        images = max((each.images for each in config.inversion if each.epoch is None), default=0)
+        wanted = -(-images // (config.training.clients * config.training.batch_size))
+        return min(self.steps, max(wanted, CALIBRATION_STEPS if meets_frozen and find(Guard, config.defence) else 0))
+
+    def _query_budget(self) -> int | None:
+        if (budget := find(QueryBudget, self._config.defence)) is None:
+            return None
+        needed = self._config.honest_epochs * self.steps * self._config.training.batch_size
+        if budget.queries and budget.queries < needed:
+            raise InputError(
+                f"defence.query-budget.queries is {budget.queries:,}, but an honest client's schedule takes "
+                f"{needed:,}, and the server cannot tell it from an attacker: raise the budget, or train less"
+            )
+        return budget.queries or needed

@@ -1,0 +1,306 @@
+"""Turning a config into one folder for each party, holding only what that party may know."""
+
+import json
+import math
+import platform
+import secrets
+import shutil
+from collections.abc import Iterable
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import joblib
+import torch
+
+from splitaudit.config.assessment import cost_trials, with_training_inversions
+from splitaudit.config.identity import Identity, code_digest, differences, digest, identify, with_new_keys
+from splitaudit.config.inputs import Inputs
+from splitaudit.config.schema import Config
+from splitaudit.runs.attackers import Attacker, auxiliary_share, enrol
+from splitaudit.runs.certificates import issue_certificate
+from splitaudit.runs.clients import HonestClients
+from splitaudit.runs.folder import RunFolder, RunPlan
+from splitaudit.runs.permissions import make_private
+from splitaudit.victim.build import Victim, build_victim
+from splitaudit.victim.public_weights import fills, read_public_weights
+from splitaudit.victim.resolve import resolve_model
+from splitaudit_attacker.attacks import Attack
+from splitaudit_core.data.images.pixels import require_room, write_pixels
+from splitaudit_core.data.images.reading.named import WRITING
+from splitaudit_core.defences import Defence
+from splitaudit_core.errors import InputError, memory_errors_as, writing
+from splitaudit_core.extensions import copy_in, source_of
+from splitaudit_core.inversion.settings import DecoderInversion
+from splitaudit_core.models.architecture import LAYOUT, Architecture
+from splitaudit_core.parties import (
+    AUXILIARY_DATA,
+    INITIAL_WEIGHTS,
+    PUBLIC_WEIGHTS,
+    TRAINING_DATA,
+    AttackerParty,
+    ClientParty,
+    Party,
+    ServerParty,
+    lock_folder,
+)
+from splitaudit_core.runtime.compute import Compute
+from splitaudit_core.runtime.files import Weights, read_tensors, write_bytes, write_json, write_tensors
+from splitaudit_core.runtime.seeds import derive_seed, without_sweep_suffix
+from splitaudit_core.settings import ComputeSettings, ImageFormat
+from splitaudit_core.wire.credentials import CERTIFICATE, PRIVATE_KEY, token_digest
+
+PACKAGES = ("splitaudit", "torch", "grpcio", "flwr", "numpy")
+MAX_OWN_IMAGES = 50_000  # For a curious server's decoder.
+MESSAGE_OVERHEAD = 1 << 16
+
+
+def prepare_run(config: Config, out: Path, inputs: Inputs | None = None) -> RunPlan:
+    """Check everything first, then write. A folder that holds anything is left alone."""
+    run = RunFolder(out)
+    if out.exists() and not run.unfinished.exists() and (not out.is_dir() or any(out.iterdir())):
+        advice = ", or continue it with --resume" if (out / RunPlan.file_name).exists() else ""
+        raise InputError(f"{out} already exists and is never overwritten: choose another --out{advice}")
+    preparation = Preparation(config, inputs)
+    make_private(out)
+    with writing(run.unfinished):
+        run.unfinished.touch()
+    for leftover in (run.server, run.scorer, out / "cost", *out.glob("client-*"), *out.glob("attacker-*")):
+        shutil.rmtree(leftover, ignore_errors=True)  # From a `prepare` that was interrupted.
+    plan = preparation.write(run)
+    run.unfinished.unlink()
+    return plan
+
+
+def reopen_run(config: Config, out: Path, inputs: Inputs | None = None) -> RunPlan:
+    """The plan of the run in `out`, which must have the same config and inputs. Where none was prepared, prepare it."""
+    run = RunFolder(out)
+    if run.unfinished.exists() or not (out / RunPlan.file_name).exists():
+        return prepare_run(config, out, inputs)
+    plan, preparation = RunPlan.read(out), Preparation(config, inputs)
+    identity = preparation.identity
+    earlier = with_new_keys(plan.identity, plan.config, identity)
+    # Release 0.1 drew other first weights for training from scratch. The run has its own, and goes on from those.
+    if config.training.mode == "scratch" and "behaviour" not in plan.identity["model"]:
+        as_prepared = preparation.model_digest(read_tensors(run.server / INITIAL_WEIGHTS))
+        earlier["model"] |= {"name": identity["model"]["name"]} if earlier["model"]["name"] == as_prepared else {}
+    if changes := list(differences(earlier, identity)):
+        raise InputError(f"cannot resume {out} under a different config: {'; '.join(changes)}")
+    make_private(out)
+    if plan.config.network != config.network:
+        with lock_folder(out):
+            for path in out.rglob(Party.file_name):
+                write_json(path, json.loads(path.read_bytes()) | {"network": config.network.model_dump()})
+            config = plan.config.model_copy(update={"network": config.network})
+            (plan := plan.model_copy(update={"config": config})).write(out)
+    if plan.environment.get("code", code_digest()) != code_digest():
+        with lock_folder(out):
+            run.records.reopen([each.id for each in plan.attacks], [each.id for each in plan.config.inversion])
+            (plan := plan.model_copy(update={"environment": environment(plan.config.compute)})).write(out)
+    return plan
+
+
+class Preparation:
+    """A config checked against its data and model. Making one writes nothing."""
+
+    @memory_errors_as(InputError, "this config")
+    def __init__(self, config: Config, inputs: Inputs | None = None) -> None:
+        self._as_written, self._inputs = config, inputs or Inputs()
+        self.config, self.caveats = resolve_model(config, self._inputs)
+        self._config = config = with_training_inversions(self.config)
+        self._dataset = self._inputs.dataset(config)
+        require_room((min(config.training.batch_size, len(self._dataset.train)), *self._dataset.shape), 4)
+        self._victim = build_victim(config, self._dataset)
+        self._public = read_public_weights(config.public_weights, self._victim.model) if config.public_weights else {}
+        self._architecture = Architecture(
+            name="own" if self._victim.layout else config.model.name,
+            width=config.model.width,
+            server_layers=config.model.server_layers,
+            classes=self._victim.classes,
+            images=_image_format(config, self._inputs),
+            defences=config.defence,
+        )
+        self._clients = HonestClients(config, self._dataset)
+        self._attackers = [
+            enrol(each, config, self._inputs, self._victim.classes, self._clients.steps) for each in config.attack
+        ]
+        self._own_images = {
+            each.id: self._inputs.images(config, each.data) if each.data else self._dataset.test.pixels
+            for each in config.inversion
+            if isinstance(each, DecoderInversion)
+        }
+        self._trials = {name: Preparation(trial, self._inputs) for name, trial in cost_trials(config).items()}
+        self._environment = environment(config.compute)
+        self._seats: dict[str, str] = {}
+        _check_message_sizes(config, self._victim, self._dataset.shape)
+
+    @property
+    def identity(self) -> Identity:
+        victim, settings = self._victim, self._as_written.model
+        loaded = [key for key in ("weights", "start_from") if getattr(settings, key)]
+        weights = victim.model.whole.state_dict()
+        # A user's `build` may load weights from files that the config does not name.
+        name = self.model_digest({} if loaded else weights) if victim.layout else settings.name
+        model = {"name": name, "behaviour": digest([victim.behaviour])}
+        model |= {key: digest(weights.values()) for key in loaded}
+        if settings.public_weights and self._public:
+            model["public_weights"] = digest(self._public.values())
+        return identify(
+            self._as_written,
+            data=self._inputs.dataset_digest(self._config),
+            model=model,
+            images=partial(self._inputs.images_digest, self._config),
+        )
+
+    def model_digest(self, weights: Weights) -> str:
+        """Of a user's code, with these values for the model's tensors."""
+        names = [name for name in self._victim.model.whole.state_dict() if name in weights]
+        return digest([*self._victim.sources, *(weights[name] for name in names)])
+
+    def write(self, run: RunFolder) -> RunPlan:
+        config = self._config
+        private_key, self._certificate = issue_certificate()
+        for index in range(config.training.clients):
+            self._write_client(run.client(index), index)
+        for attacker in self._attackers:
+            self._write_attacker(run.attacker(attacker.attack.id), attacker)
+        self._write_server(run, private_key)
+        self._write_layout(run.scorer)
+        self._dataset.test.write(run.test_set)
+        if self._attackers and fills(self._public, self._victim.model):
+            write_tensors(run.public_model, self._public)
+        for name, trial in self._trials.items():
+            trial.write(run.trial(name))
+        _copy_code(run.root, [*config.attack, *config.defence])
+        plan = RunPlan(
+            config=config,
+            identity=self.identity,
+            architecture=self._architecture,
+            trains=self._clients.trains,
+            observed=self._clients.observed_steps > 0,
+            trials=tuple(self._trials),
+            attacks=tuple(attacker.plan for attacker in self._attackers),
+            caveats=[*self.caveats, *self._victim.caveats()],
+            environment=self._environment,
+        )
+        plan.write(run.root)
+        return plan
+
+    def _write_server(self, run: RunFolder, private_key: bytes) -> None:
+        config = self._config
+        self._write_party(
+            ServerParty,
+            run.server,
+            training=config.training,
+            server=config.server,
+            pretrained=config.pretrained,
+            steps_per_epoch=self._clients.steps,
+            clients=[run.client(index).name for index in range(config.training.clients)],
+            attacks=[attacker.enrolment for attacker in self._attackers],
+            inversions=[each.model_dump(exclude={"data"}) for each in config.inversion],
+            observed_steps=self._clients.observed_steps,
+            query_budget=self._clients.query_budget,
+            seat_by_token_digest=self._seats,
+        )
+        write_bytes(run.server / PRIVATE_KEY, private_key)
+        write_tensors(run.server / INITIAL_WEIGHTS, self._victim.model.whole.state_dict())
+        for inversion_id, pixels in self._own_images.items():
+            share = auxiliary_share(pixels, MAX_OWN_IMAGES, config.seed, self._dataset.shape)
+            write_pixels(run.records.own_images(inversion_id), share)
+
+    def _write_client(self, folder: Path, position: int) -> None:
+        name, training = folder.name, self._config.training
+        self._write_party(
+            ClientParty,
+            folder,
+            name=name,
+            position=position,
+            token=self._token(name),
+            training=training,
+            steps_per_epoch=self._clients.steps,
+            takes_part=self._clients.takes_part,
+        )
+        if self._clients.takes_part:
+            self._clients.shard(position).write(folder / TRAINING_DATA)
+
+    def _write_attacker(self, folder: Path, attacker: Attacker) -> None:
+        tokens = [self._token(seat) for seat in attacker.enrolment.seats]
+        entry = attacker.attack.model_dump(exclude={"data"})
+        self._write_party(AttackerParty, folder, tokens=tokens, attack=entry, honest=self._clients.traffic)
+        _copy_code(folder, [attacker.attack])
+        if self._public and attacker.attack.from_public:
+            write_tensors(folder / PUBLIC_WEIGHTS, self._public)
+        if attacker.samples is not None:
+            attacker.samples.write(folder / TRAINING_DATA)
+        if attacker.auxiliary is not None:
+            pixels = auxiliary_share(
+                attacker.auxiliary, attacker.attack.queries, self._config.seed, self._dataset.shape
+            )
+            write_pixels(folder / AUXILIARY_DATA, pixels)
+
+    def _write_party(self, kind: type[Party], folder: Path, **fields: Any) -> None:
+        config = self._config
+        folder.mkdir(mode=0o700, parents=True)  # It holds a token or the victim's weights.
+        seed = derive_seed(config.seed, "party", without_sweep_suffix(folder.name))
+        party = kind(
+            seed=seed, architecture=self._architecture, compute=config.compute, network=config.network, **fields
+        )
+        party.write(folder)
+        write_bytes(folder / CERTIFICATE, self._certificate)
+        self._write_layout(folder)
+        _copy_code(folder, config.defence)
+
+    def _write_layout(self, folder: Path) -> None:
+        if self._victim.layout:
+            write_bytes(folder / LAYOUT, self._victim.layout)
+
+    def _token(self, seat: str) -> str:
+        token = secrets.token_urlsafe()
+        self._seats[token_digest(token)] = seat
+        return token
+
+
+def _copy_code(folder: Path, entries: Iterable[Attack | Defence]) -> None:
+    for source in filter(None, (source_of(entry.name) for entry in entries)):
+        write_bytes(copy_in(folder, source), source.read_bytes())
+
+
+def _image_format(config: Config, inputs: Inputs) -> ImageFormat:
+    data, dataset = config.data, inputs.dataset(config)
+    channels = dataset.shape[0]
+    measured = inputs.statistics(config) if data.mean is None or data.std is None else ([], [])
+    statistics = {}
+    for key, given, fallback in zip(("mean", "std"), (data.mean, data.std), measured, strict=True):
+        values = tuple(fallback) if given is None else given
+        if len(values) not in (1, channels):
+            raise InputError(f"data.{key} has {len(values)} values, but the images have {channels} channels")
+        statistics[key] = values * (channels // len(values))
+    augment = data.augment if data.augment is not None else ("crop",) if data.source in WRITING else ("crop", "flip")
+    return ImageFormat(shape=dataset.shape, augment=augment, **statistics)
+
+
+def _check_message_sizes(config: Config, victim: Victim, image_shape: tuple[int, int, int]) -> None:
+    sizes = {
+        "a batch of activations": 4
+        * config.training.batch_size
+        * math.prod(victim.model.activation_shape(image_shape)),
+        "the client-side model": sum(tensor.nbytes for tensor in victim.model.client.state_dict().values()),
+    }
+    for what, size in sizes.items():
+        if size + MESSAGE_OVERHEAD > config.network.max_message_bytes:
+            limit = config.network.max_message_mb
+            raise InputError(f"{what} takes {size / 2**20:.1f} MB, and network.max_message_mb is {limit}")
+
+
+def environment(compute: ComputeSettings) -> dict[str, str]:
+    device = Compute(compute).device
+    processor = f"{joblib.cpu_count()} {platform.machine()} cores, {torch.backends.cpu.get_cpu_capability()}"
+    return {
+        **{package: version(package) for package in PACKAGES},
+        "code": code_digest(),
+        "python": platform.python_version(),
+        "system": platform.platform(),
+        "processor": processor,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+    }

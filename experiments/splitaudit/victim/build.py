@@ -1,0 +1,139 @@
+"""The model that a config names, checked against its data before anything starts."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from splitaudit.config.schema import Config
+from splitaudit.evaluation.caveats import Caveat
+from splitaudit.victim.behaviour import behaviour_of
+from splitaudit.victim.checks import (
+    check_cut,
+    copies_in_a_run,
+    count_outputs,
+    example_images,
+    weigh_activations,
+    weigh_weights,
+)
+from splitaudit.victim.known_values import known_values, restart, unknown_and_unfittable
+from splitaudit.victim.own_model import OwnModel, own_model
+from splitaudit_core.data.sources import Dataset
+from splitaudit_core.errors import InputError
+from splitaudit_core.models.architecture import BUILT_IN, add_defences
+from splitaudit_core.models.cutting.gradients import mark_frozen
+from splitaudit_core.models.cutting.split import AFTER_CUT, BEFORE_CUT, SplitModel, counted_layers, split
+from splitaudit_core.models.layout import pack_layout
+from splitaudit_core.models.weights.loading import load_weights, read_weights, without_wrappers
+from splitaudit_core.runtime.files import Weights
+from splitaudit_core.runtime.seeds import seed_layers
+
+
+@dataclass(frozen=True)
+class Network:
+    """A config's model before it is cut, with the weights that it was built with."""
+
+    module: nn.Module
+    own: OwnModel | None  # None for a built-in one.
+    classes: int
+    image_shape: tuple[int, ...]
+
+    def cut(self, server_layers: int) -> SplitModel:
+        check_cut(halves := split(self.module, server_layers), self.module, self.image_shape, server_layers)
+        return halves
+
+    def last_cut(self) -> SplitModel:
+        """The valid cut that leaves the server least."""
+        for server_layers in range(1, counted_layers(self.module)):
+            with suppress(InputError):
+                return self.cut(server_layers)
+        return self.cut(1)  # There is none, and this says why.
+
+
+@dataclass(frozen=True)
+class Victim:
+    model: SplitModel
+    network: nn.Module  # Before it was cut.
+    classes: int
+    image_shape: tuple[int, ...]
+    layout: bytes | None  # For a user's own model,
+    sources: list[bytes]  # and the code that built it.
+    unfittable: list[str]  # Buffers on the server that attackers can neither know nor fit.
+
+    @cached_property
+    def behaviour(self) -> bytes:
+        """Changes whenever the function that a user's own model computes does, given its weights."""
+        return behaviour_of(self.network, example_images(self.image_shape)) if self.layout else b""
+
+    def caveats(self) -> Iterator[Caveat]:
+        for name in self.unfittable:
+            yield Caveat(
+                text=f"attackers cannot fit the buffer {name}, as the model's forward pass gives it no gradient, and "
+                "it may have been learned. If it is a constant, register it with persistent=False"
+            )
+
+
+def build_network(config: Config, dataset: Dataset, *, trained: bool = False, copies: int = 1) -> Network:
+    """It seeds torch's global generator. A `trained` model must have the data's own classes."""
+    seed_layers(config.seed, "initial weights")
+    if builder := BUILT_IN.get(config.model.name):
+        build = partial(builder, channels=dataset.shape[0], classes=dataset.classes, width=config.model.width)
+        with torch.device("meta"):
+            weigh_weights(build(), config, copies)
+        module = build()
+        return Network(module, None, count_outputs(module, dataset, trained=trained), dataset.shape)
+    own = own_model(config.model)
+    if counted_layers(own.network) < 2:
+        split(own.network, config.model.server_layers)  # It says why there is no cut.
+    weigh_weights(own.network, config, copies)
+    classes = count_outputs(own.network, dataset, trained=trained)
+    mark_frozen(own.network, example_images(dataset.shape))
+    return Network(own.network, own, classes, dataset.shape)
+
+
+def build_victim(config: Config, dataset: Dataset) -> Victim:
+    with torch.random.fork_rng([]):
+        trained = config.pretrained or bool(config.model.weights)
+        network = build_network(config, dataset, trained=trained, copies=copies_in_a_run(config))
+        weigh_activations(network.module, config, dataset)
+        halves, weights = network.cut(config.model.server_layers), given_weights(config, network.module)
+        layout, sources, unfittable = None, [], []
+        if own := network.own:
+            known = known_values(own, config.model, weights, example_images(dataset.shape))
+            layout, sources = pack_layout(own.network, own.modules, known), own.sources
+            unfittable = unknown_and_unfittable(halves, known, example_images(dataset.shape))
+            if config.training.mode == "scratch":
+                restart(own)
+        seed_layers("check")  # The first weights of defences' layers are part of a run's identity: keep this seed.
+        halves.whole.eval()
+        add_defences(halves, config.defence, dataset.shape)
+        load_given(halves, weights, config)
+        return Victim(halves, network.module, network.classes, dataset.shape, layout, sources, unfittable)
+
+
+def given_weights(config: Config, model: nn.Module) -> Weights:
+    """Those in `model.weights` or `model.start_from`, if any."""
+    path = config.model.weights or config.model.start_from
+    return without_wrappers(read_weights(Path(path)), model) if path else {}
+
+
+def load_given(model: SplitModel, weights: Weights, config: Config) -> None:
+    if path := config.model.weights or config.model.start_from:
+        if not config.pretrained:
+            weights = _as_a_start(model, weights, new_head=not config.model.weights)
+        load_weights(model.whole, weights, path)
+
+
+def _as_a_start(model: SplitModel, weights: Weights, *, new_head: bool) -> Weights:
+    """Training will follow, so defences' layers may be new, and so may the last layer for another set of classes."""
+    own, added = model.whole.state_dict(), (f"{BEFORE_CUT}.", f"{AFTER_CUT}.")
+    kept = {name: value for name, value in weights.items() if name in own or not name.startswith(added)}
+    fresh = [name for name in own if name.startswith(added) and name not in weights]
+    head = [name for name, value in model.server.named_parameters() if value.dim() > 1 and not name.startswith(added)]
+    if new_head and head and head[-1] in kept and kept[head[-1]].shape != own[head[-1]].shape:
+        fresh += [name for name in own if name.rpartition(".")[0] == head[-1].rpartition(".")[0]]
+    return kept | {name: own[name] for name in fresh}

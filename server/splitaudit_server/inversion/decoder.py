@@ -1,0 +1,87 @@
+"""Inversion by a decoder, trained on the server's own images."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from splitaudit_core.data.images.pixels import Pixels, augment, denormalise, normalise, shuffled_rows
+from splitaudit_core.defences.client import ClientDefences
+from splitaudit_core.inversion.decoders import Decoder
+from splitaudit_core.inversion.settings import DecoderInversion
+from splitaudit_core.optim.schedules import rate_factor
+from splitaudit_core.optim.soap import Soap
+from splitaudit_core.runtime.files import snapshot
+from splitaudit_server.inversion.replica import Replica
+
+MAX_CACHE_BYTES = 10**9
+USES_OF_A_VIEW = 3
+HELD_SHARE, MAX_HELD, CHECKS = 0.1, 256, 8
+
+
+def train_decoder(
+    settings: DecoderInversion, replica: Replica, pixels: Pixels, generator: torch.Generator
+) -> Callable[[Tensor], Tensor]:
+    """The decoder as it was when it did best on those of `pixels` that it was not trained on."""
+    compute, held = replica.compute, max(1, min(MAX_HELD, int(HELD_SHARE * len(pixels))))
+    views = _Views(replica, pixels[held:] if len(pixels) > 1 else pixels, generator)
+    row_bytes = 4 * (math.prod(replica.activation_shape) + math.prod(pixels.shape[1:]))
+    count = min(settings.steps * settings.batch_size // USES_OF_A_VIEW + 2, MAX_CACHE_BYTES // row_bytes)
+    activations, targets = views.pairs(views.pixels, count)
+    check_activations, check_targets = views.pairs(pixels[:held], held)
+    decoder = compute.place(Decoder(settings.level, replica.activation_shape, replica.architecture.images.shape))
+    optimiser = Soap([{"params": list(decoder.parameters())}])
+    order = shuffled_rows(len(targets), settings.steps * settings.batch_size, generator).view(settings.steps, -1)
+
+    @torch.no_grad()
+    def decode(batch: Tensor) -> Tensor:
+        return torch.cat([decoder.eval()(part) for part in batch.split(settings.batch_size)])
+
+    best_error, best = math.inf, snapshot(decoder.state_dict())
+    for step in replica.metrics.track(f"training {settings.id}", settings.steps):
+        optimiser.param_groups[0]["lr"] = settings.learning_rate * rate_factor("one-cycle", step, settings.steps)
+        rows = order[step].to(compute.device)
+        with compute.fast():
+            outputs = decoder.train()(activations[rows])
+        F.mse_loss(outputs, targets[rows]).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        if (settings.steps - 1 - step) % math.ceil(settings.steps / CHECKS) == 0:
+            error = F.mse_loss(decode(check_activations), check_targets).item()
+            replica.metrics.record(inversion=settings.id, step=step, loss=error)
+            if error < best_error:
+                best_error, best = error, snapshot(decoder.state_dict())
+    decoder.load_state_dict(best)
+    return decode
+
+
+class _Views:
+    """Images and their activations, made as a client would make them, through the same defences."""
+
+    def __init__(self, replica: Replica, pixels: Pixels, generator: torch.Generator) -> None:
+        self.pixels, self._replica, self._generator = pixels, replica, generator
+        self._format = replica.architecture.images
+        self._shield = ClientDefences(
+            replica.architecture, replica.half, replica.activation_shape, replica.compute, learns=False
+        )
+        self._shield.warm_up(lambda _: self._inputs(pixels, shuffled_rows(len(pixels), replica.rows, generator)))
+
+    def pairs(self, pixels: Pixels, count: int) -> tuple[Tensor, Tensor]:
+        replica, activations, targets = self._replica, [], []
+        batches = math.ceil(count / replica.rows)
+        order = shuffled_rows(len(pixels), batches * replica.rows, self._generator).view(batches, -1)
+        for step in replica.metrics.track("encoding the server's images", batches):
+            inputs = self._inputs(pixels, order[step], again=step * replica.rows >= len(pixels))
+            with torch.no_grad(), replica.compute.fast():
+                plain = replica.half(inputs)
+            activations.append(self._shield.protect(inputs, plain, step)[0].float())
+            targets.append(denormalise(inputs, self._format))
+        return torch.cat(activations), torch.cat(targets)
+
+    def _inputs(self, pixels: Pixels, rows: Tensor, *, again: bool = False) -> Tensor:
+        batch = pixels[rows.to(pixels.device)]
+        if again or self._replica.half.training:
+            return augment(batch, self._format, self._generator)
+        return normalise(batch, self._format)

@@ -1,0 +1,154 @@
+"""One session of split federated learning: the paper's Algorithm 1, from the server's side."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
+
+from splitaudit_core.optim.schedules import rate_factor
+from splitaudit_core.runtime.checkpoints import Checkpoints
+from splitaudit_core.runtime.files import Weights, snapshot
+from splitaudit_core.wire import splitaudit_pb2 as pb
+from splitaudit_server.context import ServerContext, client_weights
+from splitaudit_server.inversion.capture import Capture
+from splitaudit_server.rpc.calls import Step
+from splitaudit_server.rpc.client_state import ClientState, Turn
+from splitaudit_server.training.aggregation import Aggregator
+from splitaudit_server.training.layers import LearningLayers
+from splitaudit_server.training.limits import UploadLimits, gradient_limit
+from splitaudit_server.training.participants import Participants
+from splitaudit_server.training.rounds import serve_round, take_upload
+from splitaudit_server.training.step import StepHandler
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainingStage:
+    """A full schedule of training, which an attack may branch from."""
+
+    name: str
+    initial_weights: Weights
+    server_rate: float
+    client_rate: float
+    branch_epochs: tuple[int, ...]
+    captured: bool  # An inversion's epoch counts in this course.
+
+
+class TrainingSession:
+    """Trains from `first_epoch` of a course to its end. With attackers it is a branch, and saves no checkpoints."""
+
+    def __init__(
+        self,
+        context: ServerContext,
+        stage: TrainingStage,
+        first_epoch: int,
+        *,
+        name: str,
+        attackers: Sequence[ClientState] = (),
+    ) -> None:
+        self._context, self._stage, self._first_epoch, self._name = context, stage, first_epoch, name
+        self._settings, self._steps = context.party.training, context.party.steps_per_epoch
+        self._branch, self._participants = bool(attackers), Participants(context, attackers)
+        self._checkpoints = Checkpoints(context.folder, stage.name)
+        # Limits come from the course's first weights, so that neither a resume nor a patient attacker can move them.
+        first = context.model(stage.initial_weights)
+        self._upload_limits = UploadLimits(
+            first.client, context.party.architecture.images.shape, context.compute.device
+        )
+        limit = gradient_limit(list(first.server.parameters()), stage.server_rate)
+        self._model = context.model(
+            self._checkpoints.load(first_epoch, "model") if first_epoch else stage.initial_weights
+        )
+        self._layers = LearningLayers(
+            self._model.server, context.compute, self._settings, gradient_limit=limit, under_attack=self._branch
+        )
+        self._handler = StepHandler(context, self._layers, name)
+        if first_epoch:
+            self._layers.optimiser.load(self._checkpoints.load(first_epoch, "velocity"))
+            if self._handler.watch:
+                self._handler.watch.load(self._checkpoints.load(first_epoch, "guard"))
+        self._offer = client_weights(self._model, first_epoch)
+
+    def run(self) -> Weights:
+        """Returns the whole model: the clients' last average and the server's layers."""
+        epochs = range(self._first_epoch, self._settings.epochs)
+        if epochs:
+            self._participants.assemble(self._admit)
+        for epoch in epochs:
+            self._participants.readmit(self._admit)
+            started, self._rows, self._layers.losses = time.monotonic(), 0, []
+            for step in range(self._steps):
+                self._round(epoch, step)
+            self._synchronise(epoch)
+            seconds, rows, loss = time.monotonic() - started, self._rows, fmean(self._layers.losses or [0.0])
+            self._context.metrics.record(session=self._name, epoch=epoch + 1, loss=loss, images=rows, seconds=seconds)
+            log.info("%s: epoch %d, loss %.4f, %.0f images/s", self._name, epoch + 1, loss, rows / seconds)
+        self._context.metrics.progress(self._name, 1, 1)
+        return snapshot(self._model.whole.state_dict())
+
+    def _admit(self, seat: ClientState) -> None:
+        epoch = self._offer.epoch
+        missed = self._context.records.absences().get(self._stage.name, {}).get(epoch - 1, ())
+        has_checkpoint = 0 < epoch == self._first_epoch and seat.name not in missed
+        schedule = pb.Schedule(
+            first_epoch=epoch,
+            epochs=self._settings.epochs,
+            steps_per_epoch=self._steps,
+            learning_rate=self._stage.client_rate,
+            continues=self._stage.name if has_checkpoint else "",
+            kept_epochs=() if self._branch else self._stage.branch_epochs,
+            checkpointed=not self._branch,
+        )
+        self._context.admit(seat, self._name, Turn(self._settings.batch_size, schedule, epoch), self._offer)
+        seat.ejected = self._handler.ejects(seat)
+
+    def _round(self, epoch: int, step: int) -> None:
+        done, total, skipped = epoch * self._steps + step, self._settings.epochs * self._steps, self._first_epoch
+        self._context.metrics.progress(self._name, done - skipped * self._steps, total - skipped * self._steps)
+        rate = self._stage.server_rate * rate_factor(self._settings.schedule, done, total)
+        capturing = step == 0 and self._stage.captured and not self._branch
+        capture = Capture(self._context.party, epoch, self._model.client.state_dict()) if capturing else None
+
+        def served(seat: ClientState, request: Step) -> None:
+            self._rows += len(request.labels)
+            if capture:
+                capture.add(seat, request)
+            if self._settings.update == "sequential":
+                self._layers.update(rate)
+
+        serve_round(self._participants, self._handler, (self._context.party.seed, epoch, step), served)
+        self._layers.update(rate)
+        if capture:
+            capture.save(self._context.records)
+
+    def _synchronise(self, epoch: int) -> None:
+        aggregator, average = Aggregator(self._settings), self._model.client.state_dict()
+        self._upload_limits.begin_epoch(average)
+
+        def accept(seat: ClientState, weights: Weights) -> None:
+            if not self._handler.distrusts(seat):
+                self._upload_limits.check(weights)
+                aggregator.add(weights)
+
+        synced = [
+            seat
+            for seat in self._participants.seats
+            if take_upload(self._participants, seat, epoch, partial(accept, seat))
+        ]
+        if not all(map(self._handler.distrusts, synced)):
+            self._model.client.load_state_dict(aggregator.result())
+        self._context.records.record_absences(self._name, epoch, self._participants.absent)
+        self._handler.record()
+        if watch := self._handler.watch:
+            watch.end_epoch()
+        if not self._branch:
+            # Before any client can start the next epoch, so that none is ever more than one checkpoint ahead.
+            state = {"model": self._model.whole.state_dict(), "velocity": self._layers.optimiser.velocity}
+            state |= {"guard": watch.state()} if watch else {}
+            self._checkpoints.save(epoch + 1, state, keep=self._stage.branch_epochs)
+        self._offer = client_weights(self._model, epoch + 1)
+        for seat in synced:
+            seat.offer(self._offer)
