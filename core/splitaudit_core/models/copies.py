@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from splitaudit_core.errors import InputError
+from splitaudit_core.models.torch_internals import COMPILED_CHILD, COMPILED_FROM
 from splitaudit_core.runtime.compute import ModuleT
 from splitaudit_core.runtime.seeds import seed_layers
 
 QUANTISED = ("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized", "torchao.")
-COMPILED_FROM = "_torchdynamo_orig_callable"
 
 
 def plain_copy(model: nn.Module) -> nn.Module:
@@ -69,7 +69,7 @@ def _detached_attributes(model: nn.Module) -> dict[int, Any]:
 def _wrapped(layer: nn.Module) -> nn.Module | None:
     if isinstance(layer, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return layer.module
-    return layer._modules.get("_orig_mod")  # Importing torch.compile's class would take seconds.
+    return dict(layer.named_children()).get(COMPILED_CHILD)  # Importing torch.compile's class would take seconds.
 
 
 def _refuse_converted(model: nn.Module) -> None:

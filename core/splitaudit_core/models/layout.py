@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
+from typing import cast
 
 import cloudpickle
 import torch
@@ -116,7 +117,7 @@ class _WeightlessPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: object) -> object:
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):  # torch refuses to pickle these.
-            names = list(value.get_submodule("parametrizations")._modules)
+            names = list(cast(nn.ModuleDict, value.parametrizations))
             return parametrised_shell, (parametrize.type_before_parametrizations(value), names), vars(value)
         if (
             isinstance(value, Tensor)

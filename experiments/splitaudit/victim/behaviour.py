@@ -16,20 +16,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from splitaudit.victim.own_model import is_installed
 from splitaudit_core.models.copies import trial
+from splitaudit_core.models.nested import leaves
 
 
-def behaviour_of(model: nn.Module, images: Tensor) -> bytes:
+def behaviour_of(model: nn.Module, inputs: Tensor) -> bytes:
     lines = list(_code(model))
     for training in (False, True):
         with trial(model) as copy, _repeatable():
-            inputs = images.clone()
-            with _Calls(copy.train(training).state_dict(keep_vars=True) | {"": inputs}) as calls:
-                copy(inputs)
+            own = inputs.clone()
+            with _Calls(copy.train(training).state_dict(keep_vars=True) | {"": own}) as calls:
+                copy(own)
         lines += calls.lines
     lines += [f"{name} {parameter.requires_grad}" for name, parameter in model.named_parameters()]
     return hashlib.sha256("\n".join(lines).encode()).digest()
@@ -48,12 +48,12 @@ class _Calls(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        operands = [self._describe(each) for each in tree_leaves((args, kwargs))]
+        operands = [self._describe(each) for each in leaves((args, kwargs))]
         name = getattr(function, "__name__", "")
         name = function.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
         self.lines.append(f"{name} {operands} {list(kwargs)}")
         result = function(*args, **kwargs)
-        for place, output in enumerate(tree_leaves(result)):
+        for place, output in enumerate(leaves(result)):
             if isinstance(output, Tensor):
                 self._names[output] = f"{len(self.lines)}:{place}"
         return result
@@ -93,7 +93,7 @@ def _reached(value: Any, attributes: Mapping[str, Any], seen: set[object]) -> It
             yield from _reached(method, {}, seen)
     elif not isinstance(value, FunctionType):
         # A tensor may be left from an earlier pass, and the calls show those that are used.
-        yield "" if any(isinstance(each, Tensor | np.ndarray) for each in tree_leaves(value)) else _numbers(value)
+        yield "" if any(isinstance(each, Tensor | np.ndarray) for each in leaves(value)) else _numbers(value)
     elif (function := inspect.unwrap(value)) not in seen and not is_installed(function.__module__ or ""):
         seen.add(function)
         names: set[str] = set()

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from splitaudit_core.models.copies import trial
 from splitaudit_core.models.cutting.program import logits_of
+from splitaudit_core.models.nested import leaves
 
 STOPS_GRADIENT = "_splitaudit_stops_gradient"  # Set on a model whose logits have no gradient for its input.
 DETACHING = (Tensor.detach, Tensor.detach_, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
@@ -25,7 +25,7 @@ class Usage(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        self.ids.update(id(each) for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor))
+        self.ids.update(id(each) for each in leaves((args, kwargs)) if isinstance(each, Tensor))
         return function(*args, **(kwargs or {}))
 
 
@@ -38,7 +38,7 @@ class IgnoredStops(TorchFunctionMode):
         if function in DETACHING and not args[0].is_leaf:
             return args[0]
         kwargs = kwargs or {}
-        if not any(isinstance(each, Tensor) and each.requires_grad for each in tree_leaves((args, kwargs))):
+        if not any(isinstance(each, Tensor) and each.requires_grad for each in leaves((args, kwargs))):
             return function(*args, **kwargs)
         name = getattr(function, "__name__", "")
         if name.endswith("_") and not name.endswith("__") and args[0].is_leaf:  # It updates a layer's own state.
@@ -49,13 +49,13 @@ class IgnoredStops(TorchFunctionMode):
 
 def reached(outputs: Tensor, tensors: Sequence[Tensor]) -> list[bool]:
     """Whether the outputs have a gradient for each of the tensors. Nothing is computed."""
-    leaves, seen, waiting = set(), set(), [outputs.grad_fn]
+    sources, seen, waiting = set(), set(), [outputs.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
-            leaves.add(id(getattr(node, "variable", None)))
+            sources.add(id(getattr(node, "variable", None)))
             waiting += [following for following, _ in node.next_functions]
-    return [id(tensor) in leaves for tensor in tensors]
+    return [id(tensor) in sources for tensor in tensors]
 
 
 def passes_gradient(module: nn.Module, inputs: Tensor) -> bool:
@@ -65,14 +65,14 @@ def passes_gradient(module: nn.Module, inputs: Tensor) -> bool:
         return all(reached(logits_of(copy.train(mode)(inputs.clone())), [inputs])[0] for mode in (False, True))
 
 
-def mark_frozen(model: nn.Module, images: Tensor) -> None:
+def mark_frozen(model: nn.Module, inputs: Tensor) -> None:
     """Clear `requires_grad` of what training uses but cannot reach, so that no decay or penalty moves it either."""
     with trial(model) as copy:
         with Usage() as usage:
-            logits = logits_of(copy.train()(images.clone()))
+            logits = logits_of(copy.train()(inputs.clone()))
         parameters = list(copy.parameters())
         for own, copied, learns in zip(model.parameters(), parameters, reached(logits, parameters), strict=True):
             if id(copied) in usage.ids and not learns:
                 own.requires_grad_(False)
-    if not passes_gradient(model, images):
+    if not passes_gradient(model, inputs):
         vars(model)[STOPS_GRADIENT] = True

@@ -35,12 +35,26 @@ def guessed_start(name: str, like: Tensor) -> Tensor:
 def updated_buffers(module: nn.Module, inputs: Tensor) -> set[str]:
     """Those that a pass in training mode writes to."""
     with trial(module) as copy:
-        before = {name: (value._version, value.clone()) for name, value in own_buffers(copy).items()}
+        before = {name: _WriteCheck(value) for name, value in own_buffers(copy).items()}
         copy.train()(inputs.clone())
         after = own_buffers(copy)
-    return {
-        name for name, (version, old) in before.items() if after[name]._version != version or not after[name].equal(old)
-    }
+    return {name for name, check in before.items() if check.written(after[name])}
+
+
+class _WriteCheck:
+    """Sees even a write that leaves the values as they were, since autograd refuses a saved tensor after one."""
+
+    def __init__(self, buffer: Tensor) -> None:
+        self._buffer, self._values = buffer, buffer.clone()
+        self._factor = torch.ones((), device=buffer.device, requires_grad=True)
+        self._product = self._factor * buffer
+
+    def written(self, now: Tensor) -> bool:
+        try:
+            torch.autograd.grad(self._product, self._factor, torch.ones_like(self._product))
+        except RuntimeError:
+            return True
+        return now is not self._buffer or not now.equal(self._values)
 
 
 def unfittable_buffers(module: nn.Module, names: Collection[str], inputs: Tensor) -> set[str]:
@@ -86,8 +100,8 @@ def make_parameters(model: nn.Module, names: Collection[str], positive: Collecti
     for name, buffer in own_buffers(model).items():
         if id(buffer) in parameters:
             layer, key = owner(model, name)
-            del layer._buffers[key]
-            layer._parameters[key] = parameter = parameters[id(buffer)]
+            delattr(layer, key)
+            layer.register_parameter(key, parameter := parameters[id(buffer)])
             vars(model).setdefault(STARTS, {})[name] = parameter.detach().clone()
 
 
@@ -113,16 +127,16 @@ def _as_buffers(names: Collection[str], held: dict[str, nn.Parameter], half: nn.
     for name in names if half.training else ():
         layer, key = owner(half, name)
         held[name] = half.get_parameter(name)
-        del layer._parameters[key]
-        layer._buffers[key] = held[name].detach().clone()
+        delattr(layer, key)
+        layer.register_buffer(key, held[name].detach().clone())
 
 
 def _as_parameters(held: Mapping[str, nn.Parameter], half: nn.Module, *_: object) -> None:
     for name, parameter in held.items() if half.training else ():
         layer, key = owner(half, name)
         parameter.data.copy_(half.get_buffer(name).detach())
-        del layer._buffers[key]
-        layer._parameters[key] = parameter
+        delattr(layer, key)
+        layer.register_parameter(key, parameter)
 
 
 def _words(name: str) -> set[str]:

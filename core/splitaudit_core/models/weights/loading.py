@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from splitaudit_core.errors import InputError
+from splitaudit_core.models.torch_internals import COMPILED_CHILD
 from splitaudit_core.models.weights.files import SAVE_THE_STATE, some
 from splitaudit_core.models.weights.files import read_weights as read_weights
 from splitaudit_core.runtime.compute import all_finite
@@ -15,7 +16,7 @@ from splitaudit_core.runtime.files import Weights
 
 STARTS = "_splitaudit_starts"  # On a model: the first values that its code gives to some tensors, by name.
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-WRAPPER_NAMES = {"module", "_orig_mod"}
+WRAPPER_NAMES = {"module", COMPILED_CHILD}
 NOT_THE_MODEL = re.compile(r"[^.]*(loss|criterion|metric)[^.]*\.")
 
 
@@ -96,8 +97,13 @@ def own_buffers(model: nn.Module) -> dict[str, Tensor]:
         name: tensor
         for name, tensor in model.state_dict(keep_vars=True).items()
         if not isinstance(tensor, nn.Parameter)
-        and not (isinstance(owner(model, name)[0], nn.modules.batchnorm._NormBase) and name.endswith(STATISTICS))
+        and not (_keeps_statistics(owner(model, name)[0]) and name.endswith(STATISTICS))
     }
+
+
+def _keeps_statistics(layer: nn.Module) -> bool:
+    """By what it offers, since users also subclass the private base of BatchNorm and InstanceNorm directly."""
+    return hasattr(layer, "track_running_stats") and hasattr(layer, "reset_running_stats")
 
 
 def owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:

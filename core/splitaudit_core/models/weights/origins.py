@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils.module_tracker import ModuleTracker
 from torch.utils.weak import WeakIdKeyDictionary
 
 from splitaudit_core.models.allocations import WeighedOperations
+from splitaudit_core.models.nested import leaves
 
 MAX_TYPED = 16  # A list or an array with more numbers than this was probably read from a file.
 OVERWRITING = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "exponential_", "random_"}
@@ -34,6 +35,7 @@ class OriginTracker(WeighedOperations):
     def __init__(self, remedy: str) -> None:
         super().__init__("building the model", remedy)
         self._histories = WeakIdKeyDictionary()
+        self._passes = ModuleTracker()  # Never entered: it tells a backward pass without its hooks.
 
     def origins(self, model: nn.Module) -> list[Origin]:
         """In the order of its state dict."""
@@ -43,27 +45,25 @@ class OriginTracker(WeighedOperations):
         longest = 0 if from_arrays else MAX_TYPED
         return [Origin.LOADED if length > longest else origin for origin, length in map(self._history, tensors)]
 
-    def __torch_dispatch__(
-        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result, name = super().__torch_dispatch__(function, types, args, kwargs), function.overloadpacket.__name__
+    def run(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result, name = super().run(function, args, kwargs), function.overloadpacket.__name__
         if name == "lift_fresh":
             self._record([result], (Origin.CONSTANT, result.numel()))
         elif name != "set_" and not function.is_view:
             in_place = name.endswith("_")
             replaced = name in OVERWRITING and args[0].nbytes == args[0].untyped_storage().nbytes()
             shape_only = name.endswith("_like") or name.startswith("new_")
-            read = [value for key, value in (kwargs or {}).items() if key != "out"]
-            operands = tree_leaves((args[1:] if replaced or shape_only else args, read))
+            read = [value for key, value in kwargs.items() if key != "out"]
+            operands = leaves((args[1:] if replaced or shape_only else args, read))
             histories = [self._history(each) for each in operands if isinstance(each, Tensor)]
             if torch.Tag.nondeterministic_seeded in function.tags:
                 histories.append((Origin.RANDOM, 0))
             if "empty" in name:
                 histories.append((Origin.UNSET, 0))
-            if torch._C._current_graph_task_id() != -1:  # A backward pass: the code trains the model.
+            if self._passes.is_bw:  # A backward pass: the code trains the model.
                 histories.append((Origin.LOADED, 0))
             origins, lengths = zip((Origin.CONSTANT, 0), *histories, strict=True)
-            self._record(tree_leaves(args[0] if in_place else result), (max(origins), max(lengths)))
+            self._record(leaves(args[0] if in_place else result), (max(origins), max(lengths)))
         return result
 
     def _record(self, outputs: Sequence[object], history: _History) -> None:
