@@ -12,48 +12,33 @@ import torch
 from torch import fx, nn
 
 from splitaudit_core.errors import InputError
-from splitaudit_core.models.cutting.program import Attribute, Operation, Program, Result, Rows, logits_of, weight_layers
+from splitaudit_core.models.cutting.blocks import is_plain_sequence, listed_blocks, worth_opening
+from splitaudit_core.models.cutting.crossings import single_crossings
+from splitaudit_core.models.cutting.program import INPUTS, Attribute, Operation, Program, Result, Rows, logits_of
+from splitaudit_core.models.layers import weight_layers
 
-MAX_BLOCK_LAYERS = 8  # A module with more weight layers than this is a container of blocks, and is looked into.
 # Tracing patches nn.Module for every thread, so only `prepare` does it, and the programs travel with the model.
 PROGRAMS = "_splitaudit_programs"
 KINDS: dict[str, Any] = {"call_module": "layer", "call_function": "function", "call_method": "method"}
 
 
 def programs(model: nn.Module) -> dict[bool, Program]:
-    """The model's forward pass, by whether it is in training mode."""
-    if _is_plain_sequence(model) and not any(_worth_opening(layer, model) for _, layer in _chain(model)):
-        operations = (Operation("layer", name, (Result(index - 1),)) for index, (name, _) in enumerate(_chain(model)))
-        return dict.fromkeys((False, True), Program(tuple(operations)))
+    """The model's forward pass, by whether it is in training mode. A list of blocks needs none."""
+    if listed_blocks(model) is not None:
+        return {}
     if PROGRAMS not in vars(model):
         evaluating = _trace(model, training=False)
         if evaluating is None:
             raise InputError(
-                "model.name: forward must take the images alone, and return logits (alone, or as `logits`)"
+                "model.name: forward must take the inputs alone, and return logits (alone, or as `logits`)"
             )
         training = _trace(model, training=True)
         # A model with auxiliary heads has other layers in training mode, and the protocol has no loss for them.
-        alike = training is not None and len(training.cuts(model)) == len(evaluating.cuts(model))
+        alike = (
+            training is not None and len({len(single_crossings(each, model)) for each in (evaluating, training)}) == 1
+        )
         vars(model)[PROGRAMS] = {False: evaluating, True: training if alike else evaluating}
     return vars(model)[PROGRAMS]
-
-
-def _is_plain_sequence(module: nn.Module) -> bool:
-    return isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward
-
-
-def _chain(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    # named_children would skip a layer that appears twice, such as a shared ReLU.
-    for name, child in module._modules.items():
-        if child is not None and _is_plain_sequence(child):
-            yield from _chain(child, f"{prefix}{name}.")
-        elif child is not None:
-            yield prefix + name, child
-
-
-def _worth_opening(module: nn.Module, model: nn.Module) -> bool:
-    layers = weight_layers(module)
-    return layers > MAX_BLOCK_LAYERS or 1 < layers == weight_layers(model)
 
 
 class _Tracer(fx.Tracer):
@@ -65,7 +50,7 @@ class _Tracer(fx.Tracer):
         self.opaque: dict[nn.Module, str] = {}  # Those that could not be traced, and why.
 
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        return module in self.opaque or not (_is_plain_sequence(module) or _worth_opening(module, self._model))
+        return module in self.opaque or not (is_plain_sequence(module) or worth_opening(module, self._model))
 
     def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
         node = super().create_node(*args, **kwargs)
@@ -146,18 +131,18 @@ def _default_arguments(model: nn.Module) -> dict[str, Any]:
 
 def _program(graph: fx.Graph) -> Program | None:
     """None unless it maps one tensor to one result."""
-    images, *options = (node for node in graph.nodes if node.op == "placeholder")
+    inputs, *options = (node for node in graph.nodes if node.op == "placeholder")
     (output,) = next(node for node in graph.nodes if node.op == "output").args
     if not isinstance(output, fx.Node):
         return None
     needed, operations = _needed(graph, output), list[Operation]()
     if any(option in needed for option in options):
         return None
-    references: dict[fx.Node, Any] = {images: Result(-1)}
-    for node in (node for node in graph.nodes if node in needed and node is not images):
+    references: dict[fx.Node, Any] = {inputs: Result(INPUTS)}
+    for node in (node for node in graph.nodes if node in needed and node is not inputs):
         if node.op == "get_attr":
             references[node] = Attribute(node.target)
-        elif _counts_rows(node, images):
+        elif _counts_rows(node, inputs):
             references[node] = Rows()
         else:
             arguments, keywords = fx.node.map_arg((node.args, node.kwargs), references.__getitem__)
@@ -168,20 +153,20 @@ def _program(graph: fx.Graph) -> Program | None:
 
 def _needed(graph: fx.Graph, output: fx.Node) -> set[fx.Node]:
     """What the logits depend on. An operation whose result is dropped may still have changed its input in place."""
-    needed, images = {output}, next(iter(graph.nodes))
+    needed, inputs = {output}, next(iter(graph.nodes))
     for node in reversed([node for node in graph.nodes if node <= output]):
         name = getattr(node.target, "__name__", node.target)
         in_place = node.op == "call_module" or node.kwargs.get("inplace") or (node.op != "get_attr" and name[-1] == "_")
         if node in needed or (in_place and not node.users and any(each in needed for each in node.all_input_nodes)):
             needed.add(node)
-            needed.update(() if _counts_rows(node, images) else node.all_input_nodes)
+            needed.update(() if _counts_rows(node, inputs) else node.all_input_nodes)
     return needed
 
 
-def _counts_rows(node: fx.Node, images: fx.Node) -> bool:
-    """`len(images)`, `images.size(0)`, `images.shape[0]` or `images.size()[0]`."""
+def _counts_rows(node: fx.Node, inputs: fx.Node) -> bool:
+    """`len(inputs)`, `inputs.size(0)`, `inputs.shape[0]` or `inputs.size()[0]`."""
     if node.target is len:
-        return node.args[0] is images
+        return node.args[0] is inputs
     if node.target is operator.getitem and node.args[1] == 0 and isinstance(shape := node.args[0], fx.Node):
-        return (shape.target, shape.args) in ((getattr, (images, "shape")), ("size", (images,)))
-    return node.op == "call_method" and (node.target, node.args) == ("size", (images, 0))
+        return (shape.target, shape.args) in ((getattr, (inputs, "shape")), ("size", (inputs,)))
+    return node.op == "call_method" and (node.target, node.args) == ("size", (inputs, 0))
