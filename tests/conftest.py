@@ -4,7 +4,6 @@ import pytest
 import torch
 from sklearn.datasets import load_digits
 
-import splitaudit
 from support import MODELS, tiny_config
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -36,20 +35,23 @@ def config(inputs):
     return lambda **tables: tiny_config(inputs, **tables)
 
 
-@pytest.fixture(scope="session")
-def trained_weights(inputs, tmp_path_factory):
-    """The small network, trained by three client processes."""
-    out = tmp_path_factory.mktemp("trained") / "run"
-    results = splitaudit.run(tiny_config(inputs, training={"epochs": 8}), out, progress=False)
-    assert results.victim.accuracy > 0.9
-    return out / "victim.safetensors"
-
-
 @pytest.fixture
 def frozen(config, trained_weights):
-    """Makes a config in which these attacks face the trained network."""
+    """Makes a config in which these attacks face the trained network, which each folder's conftest.py supplies."""
 
     def make(*attacks, model=None, **tables):
         return config(model={"weights": str(trained_weights), **(model or {})}, attack=list(attacks), **tables)
+
+    return make
+
+
+@pytest.fixture
+def untrained(config):
+    """Makes a config that trains this module for one epoch."""
+
+    def make(model, server_layers=1, **tables):
+        training = {"clients": 1, "epochs": 1, "batch_size": 64} | tables.pop("training", {})
+        table = {"module": model, "trained": False, "server_layers": server_layers}
+        return config(training=training, **tables) | {"model": table}
 
     return make

@@ -1,5 +1,6 @@
 """Ways to run parties in tests. Every one of them talks over real sockets on loopback."""
 
+import csv
 import json
 import random
 import signal
@@ -23,6 +24,7 @@ from splitaudit_client.connection import Connection, Refused
 from splitaudit_core.settings import NetworkSettings
 from splitaudit_core.wire.credentials import trusted_certificate
 
+ROOT = Path(__file__).parents[1]
 MODELS = Path(__file__).with_name("models.py")
 COMMAND = [sys.executable, "-m", "splitaudit"]
 PATIENCE = 180
@@ -235,3 +237,7 @@ class UnreliableLink:
                 sink.sendall(data)
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
+
+
+def read_csv(path):
+    return list(csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines()))

@@ -1,0 +1,87 @@
+"""Each defence does what it says to a batch."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import splitaudit
+from splitaudit_core.defences.answers import GradientClipping, GradientNoise, GradientQuantisation
+from splitaudit_core.defences.penalties import DistanceCorrelation
+from splitaudit_core.defences.perturbations import Dropout, LaplaceNoise, TopK
+from splitaudit_core.defences.ressfl import Bottleneck
+
+GRADIENT = torch.randn(64, 8, 6, 6, generator=torch.Generator().manual_seed(7)) * torch.linspace(0.1, 1, 64).view(
+    -1, 1, 1, 1
+)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def spoil(defence, activations):
+    return defence.layers(activations.shape[1:])[0].eval()(activations)
+
+
+def test_noise_is_in_proportion_to_the_gradient():
+    assert (GradientNoise(scale=3).answer(GRADIENT) - GRADIENT).std() == pytest.approx(
+        3 * float(GRADIENT.std()), rel=0.03
+    )
+
+
+def test_clipping_shortens_only_long_rows():
+    before, after = GRADIENT.flatten(1), GradientClipping(norm=5).answer(GRADIENT).flatten(1)
+    torch.testing.assert_close(after.norm(dim=1), before.norm(dim=1).clamp(max=5))
+    torch.testing.assert_close(torch.cosine_similarity(before, after), torch.ones(64))
+
+
+@given(st.integers(1, 6))
+def test_quantisation_has_its_levels_and_no_bias(bits):
+    answer = GradientQuantisation(bits=bits).answer(GRADIENT)
+    assert len(answer.unique()) <= 2**bits
+    assert (answer * GRADIENT).sum() / GRADIENT.square().sum() == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.parametrize("defence", [GradientNoise(), GradientClipping(), GradientQuantisation()])
+def test_a_zero_gradient_stays_zero(defence):
+    assert defence.answer(torch.zeros(2, 3)).abs().max() < 1e-20
+
+
+def test_perturbations_act_in_eval_mode_at_their_stated_strength():
+    assert (spoil(LaplaceNoise(scale=0.1), GRADIENT) - GRADIENT).abs().mean() == pytest.approx(0.1, rel=0.03)
+    dropped, pruned = spoil(Dropout(share=0.25), GRADIENT), spoil(TopK(share=0.6), GRADIENT)
+    assert [float((each == 0).float().mean()) for each in (dropped, pruned)] == pytest.approx([0.25, 0.6], abs=0.01)
+    assert torch.equal(dropped[dropped != 0], GRADIENT[dropped != 0])
+    assert GRADIENT[pruned == 0].abs().max() <= pruned[pruned != 0].abs().min()
+
+
+def test_distance_correlation_is_one_for_a_scaled_copy_and_lower_for_unrelated_rows():
+    pixels, penalty = torch.rand(200, 1, 1, 2), DistanceCorrelation(strength=1).penalty
+    assert penalty(None, pixels, 7 * pixels) == pytest.approx(1, abs=1e-3)
+    assert penalty(None, pixels, torch.rand(200, 2)) < 0.25
+
+
+@pytest.mark.parametrize(("shape", "stride"), [((6, 8, 8), 1), ((6, 7, 8), 2), ((20,), 1), ((5, 20), 1)])
+def test_a_bottleneck_gives_the_server_its_shape_back(shape, stride):
+    narrow, widen = Bottleneck(channels=2, stride=stride).layers(shape)
+    assert (sent := narrow(torch.rand(3, *shape))).numel() < torch.rand(3, *shape).numel() / 2
+    assert widen(sent).shape[1:] == shape
+
+
+@pytest.mark.parametrize(
+    ("tables", "message"),
+    [
+        ({"defence": [{"name": "l2"}]}, r"defence\.0\.name: no defence is called 'l2'"),
+        ({"defence": [{"name": "l1", "strenght": 1}]}, r"unknown key defence\.0\.strenght \(is it strength\?\)"),
+        ({"defence": [{"name": "l1"}, {"name": "l1"}]}, "listed twice"),
+        ({"defence": {"name": "l1"}}, r"write \[\[defence\]\]"),
+        ({"defence": [{"name": "l1"}], "training": {"epochs": 0}}, "takes effect through training"),
+        ({"defence": [{"name": "query-budget", "queries": 959}]}, "an honest client's schedule takes 960"),
+        ({"defence": [{"name": "bottleneck", "stride": 2}], "model": {"server_layers": 1}}, "needs feature maps"),
+    ],
+)
+def test_a_defence_that_cannot_work_is_refused(config, tmp_path, tables, message):
+    with pytest.raises(splitaudit.InputError, match=message):
+        splitaudit.prepare(config(**tables), tmp_path / "run")

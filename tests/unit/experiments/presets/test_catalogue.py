@@ -1,0 +1,32 @@
+import pytest
+
+import splitaudit
+from splitaudit.presets.catalogue import SCALES, Preset, preset_names
+
+
+@pytest.mark.parametrize("name", preset_names())
+def test_every_published_figure_belongs_to_a_row_of_the_paper_scale(name):
+    preset = Preset(name, "paper")
+    rows = [(cell.point, each.id) for cell in preset.cells() for each in cell.config.attack or cell.config.inversion]
+    for point, attack, figure, _ in preset.published():
+        assert (point, attack) in rows
+        assert figure in preset.description.show
+
+
+def test_scales_set_the_width_schedule_and_budgets():
+    def scratch(scale, *overrides):
+        cell = next(each for each in Preset("Table 2", scale, overrides).cells() if each.point["case"] == "scratch")
+        config, craft = cell.config, cell.config.attack[0]
+        return config.model.width, config.training.epochs, craft.queries, craft.start_epoch, craft.fit.epochs
+
+    assert scratch("paper") == (1, 200, 200_000, 160, 200)
+    assert scratch("cpu") == (0.25, 8, 20_000, 6, None)
+    assert scratch("cpu", "attack.*.queries=50_000", "training.epochs=20") == (0.25, 20, 50_000, 16, None)
+
+
+@pytest.mark.parametrize("scale", SCALES)
+def test_the_list_gives_each_presets_data_and_cost(scale):
+    listed = {each.name: each for each in splitaudit.list_presets(scale)}
+    assert {f"table{n}" for n in range(2, 11)} | {f"figure{n}" for n in (2, 4, 5, 6, 7, 8, 9)} < listed.keys()
+    assert listed["table2"].data == (["digits"] if scale == "smoke" else ["cifar10", "cifar100"])
+    assert listed["table5"].trainings == 1
