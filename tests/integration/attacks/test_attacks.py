@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.nn import functional as F
 
 import models
 import splitaudit
@@ -91,6 +92,34 @@ def test_noise_in_place_of_gradients_takes_the_gain_away(frozen, tmp_path, monke
 
     monkeypatch.setattr(FrozenLayers, "gradient", noise)
     assert attack_in_threads(config, tmp_path / "noise")[name].fidelity < 0.3
+
+
+def test_softtrain_learns_the_soft_labels_that_train_never_sees(frozen, trained_weights, tmp_path):
+    """The two reach the same fidelity, so only the shares that they give the wrong classes can tell them apart."""
+    keys = {"samples": 20, "fit": {"steps": 300, "cache": 80}}
+    attacks = {"name": "softtrain", "queries": 800, "alpha": 0.5, **keys}, {"name": "train", **keys}
+    config = frozen(*attacks, model={"server_layers": 2}, data={"augment": [], "mean": 0.3, "std": 0.4})
+    results = attack_in_threads(config, run := tmp_path / "run")
+
+    def network(weights):
+        (model := models.small().eval()).load_state_dict(load_file(weights))
+        return model
+
+    def likeness(name):
+        """Between the surrogate's shares for the wrong classes and Equation 2's, on the images that it holds."""
+        held, victim = load_file(run / f"attacker-{name}" / "data.safetensors"), network(trained_weights).double()
+        images, labels = (held["pixels"] / 255 - 0.3) / 0.4, held["labels"]
+        activations = victim[:3](images.double())
+        losses = -victim[3:](activations).log_softmax(1).sum(0)
+        gradients = torch.stack([torch.autograd.grad(each, activations, retain_graph=True)[0] for each in losses], 1)
+        directions = F.normalize(gradients.flatten(2), dim=2, eps=1e-100)
+        cosines = (directions * directions[range(len(labels)), labels, None]).sum(2)
+        shares, wrong = network(run / results[name].surrogate)(images).softmax(1), F.one_hot(labels, 10) == 0
+        rows = (each.detach().float()[wrong].view(-1, 9) for each in (cosines, shares))
+        return float(F.cosine_similarity(*(each - each.mean(1, keepdim=True) for each in rows)).mean())
+
+    assert likeness("softtrain") > 0.5
+    assert likeness("train") < 0.35
 
 
 @pytest.mark.parametrize("scale", [1e4, 0.0], ids=["saturated", "zero gradients"])

@@ -18,6 +18,7 @@ def test_examples_are_valid_images_within_their_steps_even_from_a_saturated_surr
     pixels = torch.rand(1, 1, 8, 8).round()
     clean = normalise(pixels, image_format)
     transfer = Transfer(TransferSettings(), ImageSet(pixels, surrogate(clean).argmax(1)), architecture)
-    for examples in transfer.craft(surrogate, Compute(ComputeSettings(device="cpu")), MetricsLogger(tmp_path)):
+    fgsm, pgd = transfer.craft(surrogate, Compute(ComputeSettings(device="cpu")), MetricsLogger(tmp_path))
+    for examples in (fgsm, pgd):
         assert (examples - clean).abs().max() == pytest.approx(0.1, abs=1e-4)
         assert examples.abs().max() <= 2

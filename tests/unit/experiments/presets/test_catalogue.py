@@ -2,13 +2,18 @@ import pytest
 
 import splitaudit
 from splitaudit.presets.catalogue import SCALES, Preset, preset_names
+from splitaudit.sweeps.outcomes import Outcome
 
 
 @pytest.mark.parametrize("name", preset_names())
 def test_every_published_figure_belongs_to_a_row_of_the_paper_scale(name):
     preset = Preset(name, "paper")
     rows = [(cell.point, each.id) for cell in preset.cells() for each in cell.config.attack or cell.config.inversion]
-    for point, attack, figure, _ in preset.published():
+    assert {point["case"] for point, _ in rows} == preset.tables.values["sweep"]["cases"].keys()
+    assert set(preset.description.show) <= Outcome.model_fields.keys()
+    published = list(preset.published())
+    assert bool(published) != name.startswith("figure"), "the paper's plots alone come without numbers"
+    for point, attack, figure, _ in published:
         assert (point, attack) in rows
         assert figure in preset.description.show
 
