@@ -33,3 +33,14 @@ def follow(page, folder):
 
 def results_in(folder):
     return json.loads((folder / "results.json").read_text())
+
+
+def check_extending(page, folder):
+    """Follow a release's extending.md, whose examples must do what it says."""
+    output = follow(page, folder)
+    own = results_in(folder / "runs" / "own")
+    assert own["attacks"][0]["fidelity"] > 0.7
+    assert own["defences"][0]["keep"] == 0.5
+    assert own["cost"]["accuracy"] > 0.7
+    assert "1 (784,)" in output
+    assert results_in(folder / "runs" / "in-memory")["attacks"][0]["fidelity"] > 0.9
