@@ -48,7 +48,7 @@ def convolve(maps: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
     to_tiles, _, from_tiles = _transforms(side)
     kernels = _transformed(kernel, side) if kernel.requires_grad else _transformed_once(kernel, side)
     tiles = (to_tiles @ maps.permute(2, 3, 0, 1).reshape(side * side, -1)).view(len(kernels), -1, inputs)
-    products = _TimesTransposed.apply(tiles, kernels).view(len(to_tiles), -1)
+    products = torch.bmm(tiles, kernels.mT).view(len(to_tiles), -1)
     result = (from_tiles @ products).view(side, side, rows, -1)
     if bias is not None:
         result = result + bias
@@ -67,21 +67,6 @@ def _transformed_once(kernel: Tensor, side: int) -> Tensor:
     if earlier is None or not earlier.equal(kernel):
         _frozen_kernels[kernel][side] = kernel.clone(), (transformed := _transformed(kernel, side))
     return transformed
-
-
-class _TimesTransposed(torch.autograd.Function):
-    """`left @ right.mT`. torch's own gradient for `right` comes out transposed, and costs a slow copy to turn."""
-
-    @staticmethod
-    def forward(context: Any, left: Tensor, right: Tensor) -> Tensor:
-        context.save_for_backward(left, right)
-        return torch.bmm(left, right.mT)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        left, right = context.saved_tensors
-        wanted = [node is not None and torch._C._will_engine_execute_node(node) for node, _ in context.next_functions]
-        return gradient @ right if wanted[0] else None, gradient.mT @ left if wanted[1] else None
 
 
 @cache
