@@ -9,7 +9,10 @@ from splitaudit.sweeps.outcomes import Outcome
 def test_every_published_figure_belongs_to_a_row_of_the_paper_scale(name):
     preset = Preset(name, "paper")
     rows = [(cell.point, each.id) for cell in preset.cells() for each in cell.config.attack or cell.config.inversion]
-    assert {point["case"] for point, _ in rows} == preset.tables.values["sweep"]["cases"].keys()
+    assert rows
+    cases = preset.tables.values["sweep"]["cases"]
+    starts = {case.get("after") for case in cases.values()}  # These may only train a victim for other cases.
+    assert {point["case"] for point, _ in rows} >= cases.keys() - starts
     assert set(preset.description.show) <= Outcome.model_fields.keys()
     published = list(preset.published())
     assert bool(published) != name.startswith("figure"), "the paper's plots alone come without numbers"
