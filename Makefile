@@ -3,14 +3,21 @@ BIN := .venv/bin
 PROTO := proto/splitaudit_core/wire/splitaudit.proto
 # Stubs from this release of the compiler load on every protobuf that the project allows.
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iproto
+TWO_CORES := --numprocesses 2 --dist worksteal
 
-.PHONY: demo test lint benchmark stubs check-stubs
+.PHONY: demo test test-slow test-unit lint benchmark stubs check-stubs
 
 demo: .venv/installed
 	$(BIN)/splitaudit demo
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest $(TWO_CORES) -m 'not slow'
+
+test-slow: .venv/installed
+	$(BIN)/pytest $(TWO_CORES) -m slow
+
+test-unit: .venv/installed
+	$(BIN)/pytest tests/unit
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -33,6 +33,7 @@ def entry(name, **settings):
     return {"name": name, "queries": BUDGET, "fit": {} if name == "gm" else FIT, **settings}
 
 
+@pytest.mark.slow
 def test_every_attack_steals_the_model_with_the_victims_files_out_of_reach(frozen, inputs, trained_weights, tmp_path):
     originals = shutil.copytree(inputs, tmp_path / "originals")
     shutil.copy(trained_weights, originals / "weights.safetensors")
@@ -158,6 +159,7 @@ def test_gm_takes_auxiliary_images_of_another_shape(frozen, tmp_path):
     assert (result.holds, result.queries, result.status) == ("images from other.npz", 1000, "done")
 
 
+@pytest.mark.slow
 def test_an_attack_scores_the_same_alone_and_in_a_list(frozen, tmp_path):
     gan = entry("gan", queries=1000, fit={"steps": 30, "cache": 500})
     splitaudit.run(frozen(gan), tmp_path / "alone", progress=False)

@@ -95,6 +95,7 @@ def test_otherwise_it_fits(attack, keys):
     assert result.queries == keys["queries"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gradient-noise", "gradient-clipping"])
 def test_degraded_answers_fail_the_check_and_the_fit_takes_over(frozen, tmp_path, name):
     entry = {"name": "probe", "queries": 5000, "samples": 20}

@@ -15,6 +15,7 @@ STEPS, BATCH = 15, 32  # 1440 images over three clients.
 FIT = {"steps": 100, "cache": 1000}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["scratch", "finetune"])
 def test_each_attack_poisons_a_victim_of_its_own(config, trained_weights, tmp_path, mode):
     model = {"server_layers": 2} | ({"weights": str(trained_weights)} if mode == "finetune" else {})

@@ -73,6 +73,7 @@ def test_gradient_matching_copes_with_attention_and_says_when_it_cannot_solve(co
     assert any("only 0% of its images" in warning for warning in results["probe"].warnings)
 
 
+@pytest.mark.slow
 def test_it_follows_a_server_that_learns_from_scratch(config, tmp_path):
     attacks = [
         {"name": "probe", "latest_steps": 45},

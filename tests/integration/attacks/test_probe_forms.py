@@ -77,6 +77,7 @@ def plain(inputs, fidelity):
     return model.state_dict(), fidelity(model, 3)
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(
     kind=st.sampled_from(["float", "buffer", "parameter"]),
@@ -106,6 +107,7 @@ def cosine_weights(inputs):
     return trained(network(Cosine(), Scaled("float", 30.0)), inputs).state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "scale"),
     [("parameter", 30.0), ("buffer", 30.0), ("logarithm", 100.0), ("temperature", 300.0), ("vector", 0.05)],

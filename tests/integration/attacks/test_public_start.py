@@ -62,6 +62,7 @@ def attack(config, folder, tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "keys", "least"),
     [
@@ -80,6 +81,7 @@ def test_an_attack_gains_from_public_weights(attack, name, keys, least):
     assert results["public"].fidelity > max(least, results["random"].fidelity + 0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gan", "emgan"])
 def test_the_attacks_with_generators_start_from_them_too(attack, folder, tmp_path, name):
     """Their generators learn little of these digits from any start, so fidelity would not show it."""
@@ -100,6 +102,7 @@ def test_a_frozen_backbone_is_noticed_and_left_as_it_is(attack, folder, tmp_path
     assert result.fidelity > 0.99
 
 
+@pytest.mark.slow
 def test_probe_starts_again_if_the_public_weights_are_no_help(attack):
     entry = {"name": "probe", "queries": 3000, "samples": 300}
     results = attack(entry | {"id": "public"}, entry | {"id": "random", "from_public": False}, victim="far")

@@ -36,7 +36,6 @@ def test_l1_shrinks_the_client_half_alone(config, tmp_path):
     assert ratios[0] < 0.5 < 0.9 < ratios[1]
 
 
-@pytest.mark.long
 def test_every_defence_composes_and_a_resumed_run_ends_the_same(config, tmp_path):
     at_server = [{"name": "gradient-noise", "scale": 0.1}, {"name": "gradient-clipping"}, {"name": "guard"}]
     at_server += [{"name": "gradient-quantisation", "bits": 8}, {"name": "query-budget"}]
@@ -60,7 +59,6 @@ def test_every_defence_composes_and_a_resumed_run_ends_the_same(config, tmp_path
     assert guard == (run / "server" / "guard.json").read_text()
 
 
-@pytest.mark.long
 def test_useless_answers_are_not_free_on_a_frozen_server(frozen, tmp_path):
     settings = frozen(
         {"name": "probe", "queries": 100, "fit": {"steps": 5}},
@@ -108,6 +106,7 @@ def test_a_budget_is_an_honest_schedule_for_each_seat(frozen, tmp_path):
     server.result(PATIENCE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "defence", [{"name": "gradient-clipping", "norm": 1e-3}, {"name": "gradient-noise", "scale": 2}], ids=str
 )

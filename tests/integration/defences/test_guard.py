@@ -70,6 +70,7 @@ def test_a_suspect_batch_is_never_answered(frozen, tmp_path, action):
     server.result(PATIENCE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("action", ["eject", "degrade"])
 def test_a_learning_server_learns_nothing_from_colluders_that_it_catches(config, tmp_path, action):
     attack = {"name": "probe", "attackers": 2, "start_epoch": 4}
@@ -80,6 +81,7 @@ def test_a_learning_server_learns_nothing_from_colluders_that_it_catches(config,
     assert identical(run / "victim.safetensors", run / "victim-probe.safetensors")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shards", ["iid", "dirichlet", {"classes": 2}], ids=str)
 def test_uneven_and_mislabelled_honest_clients_are_left_alone(config, tmp_path, shards):
     tables = {"data": {"shards": shards, "label_noise": 0.1}, "training": {"clients": 10, "epochs": 8}}

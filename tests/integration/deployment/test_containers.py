@@ -7,7 +7,6 @@ import shutil
 import subprocess
 from contextlib import ExitStack
 
-import pytest
 import yaml
 
 from support import COMMAND, PATIENCE, ROOT, unused_address, write_config
@@ -59,7 +58,6 @@ class Project:
         link.symlink_to(self.host / source)
 
 
-@pytest.mark.long
 def test_every_role_plays_its_part_up_to_the_table(config, inputs, tmp_path):
     project = Project(tmp_path, CONFIG="own.toml", CLIENTS="2", DATA="./inputs", RESULTS="./only-on-the-host")
     shutil.copytree(inputs, project.host / "inputs")

@@ -76,7 +76,6 @@ def worker_of_a_party(cluster):
     return server and server.parent().parent()
 
 
-@pytest.mark.long
 def test_a_sweep_on_two_ray_nodes_survives_a_killed_worker_and_equals_a_local_one(
     config, service, tmp_path, monkeypatch
 ):
@@ -101,7 +100,6 @@ def test_a_sweep_on_two_ray_nodes_survives_a_killed_worker_and_equals_a_local_on
         assert identical(surrogate, tmp_path / "ray" / surrogate.relative_to(tmp_path / "local"))
 
 
-@pytest.mark.long
 def test_the_flower_app_on_two_supernodes_equals_a_local_run(config, service, tmp_path):
     settings = config(training={"clients": 2}, compute={"clients_per_process": 2}, attack=[PROBE])
     run, link = splitaudit.prepare(settings, tmp_path / "run"), unused_address()

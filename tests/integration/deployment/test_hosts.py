@@ -60,6 +60,7 @@ def hosts():
         yield names
 
 
+@pytest.mark.slow
 @pytest.mark.namespaces
 def test_a_link_that_is_cut_and_restored_changes_nothing(config, hosts, tmp_path):
     settings = config(model={"name": "small_without_dropout"}, training={"clients": 2, "epochs": 10})
@@ -107,6 +108,7 @@ def compose(tmp_path):
 UP = "up", "--build", "--abort-on-container-failure"
 
 
+@pytest.mark.slow
 @pytest.mark.docker
 def test_compose_runs_the_demo_and_keeps_the_attacker_apart(compose, tmp_path):
     done = compose(*UP, ATTACK="gm")
@@ -126,6 +128,7 @@ def test_compose_runs_the_demo_and_keeps_the_attacker_apart(compose, tmp_path):
     assert (client["replicas"], client["resources"]["reservations"]["devices"][0]["capabilities"]) == (3, ["gpu"])
 
 
+@pytest.mark.slow
 @pytest.mark.docker
 def test_compose_stops_when_told_resumes_and_reports_failure(compose, config, inputs, tmp_path):
     shutil.copytree(inputs, tmp_path / "data", dirs_exist_ok=True)

@@ -34,7 +34,6 @@ def audited(file, out, *overrides, flags=("--check",)):
     return done.returncode, " ".join(done.stdout.split()), own
 
 
-@pytest.mark.long
 def test_a_quick_audit_finds_an_unsafe_cut_and_reports_it(frozen, tmp_path):
     settings = frozen(audit={"cuts": [3], "samples": 20}, model={"public_weights": "none"})
     file, out = write_config(tmp_path / "audit.toml", settings), tmp_path / "audit"
@@ -57,6 +56,7 @@ def test_a_quick_audit_finds_an_unsafe_cut_and_reports_it(frozen, tmp_path):
     assert splitaudit.report(moved).read_text().count("data:image/png") == report.count("data:image/png")
 
 
+@pytest.mark.slow
 @pytest.mark.long
 def test_whole_audits_end_in_each_verdict_and_each_exit_status(config, tmp_path, monkeypatch):
     """The server answers with pure noise, which stops every query and teaches the clients nothing."""
@@ -130,7 +130,7 @@ def scrambled(frozen, tmp_path):
     return audit
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_server_half_that_is_still_public_is_unsafe_whatever_the_server_answers(scrambled, trained_weights, tmp_path):
     public = load_file(trained_weights)
     first = next(name for name in models.small().state_dict())
@@ -141,7 +141,7 @@ def test_a_server_half_that_is_still_public_is_unsafe_whatever_the_server_answer
     assert floor.fidelity > 0.99
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_server_that_gives_predictions_is_asked_for_them(scrambled):
     other = {"attacker": "other-images", "auxiliary": "digits"}
     setting = scrambled(other, model={"public_weights": "none"}, server={"predictions": True})

@@ -8,6 +8,7 @@ from splitaudit.presets.catalogue import preset_names
 from support import command
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", preset_names())
 def test_every_preset_runs_at_smoke_scale(name, tmp_path):
     results = splitaudit.reproduce(name, tmp_path, scale="smoke", progress=False)

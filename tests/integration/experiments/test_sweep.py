@@ -35,6 +35,7 @@ def test_cuts_share_one_victim_and_finished_work_is_skipped(config, tmp_path):
     assert written == {path: path.stat().st_mtime_ns for path in out.rglob("surrogate.safetensors")}
 
 
+@pytest.mark.slow
 def test_an_added_live_attack_shares_the_earlier_epochs_and_equals_a_plain_run(config, tmp_path):
     settings = config(training=ONE_CLIENT | {"mode": "scratch"}, attack=[GAN | {"start_epoch": 1}])
     out = tmp_path / "sweep"

@@ -194,6 +194,7 @@ def bad_requests(chance, weights, epoch, step):
         yield status, make()
 
 
+@pytest.mark.slow
 def test_ten_thousand_bad_requests_leave_the_weights_of_a_clean_run(config, tmp_path):
     epochs, steps = 2, 15
     settings = config(

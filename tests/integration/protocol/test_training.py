@@ -88,6 +88,7 @@ def test_three_clients_equal_algorithm_1(config, inputs, tmp_path, update):
     torch.testing.assert_close(load_file(run / "victim.safetensors"), dict(model.state_dict()), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_delays_cuts_and_process_layout_leave_weights_bit_identical(config, tmp_path):
     clean, rough = tmp_path / "clean", tmp_path / "rough"
     splitaudit.run(config(compute={"clients_per_process": 3}), clean, progress=False)
@@ -118,6 +119,7 @@ def test_awkward_shards_still_train(config, inputs, tmp_path, shard, rows):
     assert weights["2.1.num_batches_tracked"] == 3
 
 
+@pytest.mark.slow
 def test_many_clients_share_processes_and_get_the_same_result(config, tmp_path):
     settings = config(model={"name": "small_without_dropout"}, training={"clients": 25, "batch_size": 16})
     assert ComputeSettings().client_processes(25) == 1

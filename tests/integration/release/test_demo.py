@@ -10,7 +10,7 @@ import pytest
 from support import ROOT
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_demo_runs_from_a_wheel(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     (wheel,) = tmp_path.glob("*.whl")

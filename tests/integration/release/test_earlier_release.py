@@ -95,7 +95,7 @@ def defended(released, small, inputs, tmp_path_factory):
     return settings, folder
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_its_runs_are_reported_scored_and_resumed(released, config, tmp_path):
     (tmp_path / "model.py").write_text(TRACED)
     settings = config(
@@ -126,7 +126,7 @@ def test_its_runs_are_reported_scored_and_resumed(released, config, tmp_path):
         splitaudit.run(settings, prepared, resume=True)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_its_audits_keep_their_verdicts(released, frozen, small, tmp_path):
     settings = frozen(model={"name": small}, audit={"cuts": [3], "queries": 1000})
     released(f"splitaudit.audit({settings!r}, {str(tmp_path)!r}, quick=True)")
@@ -182,7 +182,7 @@ def test_its_prepared_folder_works_with_parties_started_by_hand(defended):
     assert attack["fidelity"] > 0.7
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_its_examples_of_extending_work_unchanged(tmp_path):
     (page := tmp_path / "extending.md").write_bytes(from_history("show", f"{RELEASE}:docs/extending.md"))
     check_extending(page, tmp_path)

@@ -41,7 +41,7 @@ def epochs_done(run):
     return path.read_text().count("\n") if path.exists() else 0
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wanted_kills", "epochs", "attacks", "targets"),
     [
@@ -97,6 +97,7 @@ def test_twenty_kills_at_random_moments_change_nothing(config, tmp_path, wanted_
     assert same_result(run)
 
 
+@pytest.mark.slow
 def test_clients_find_a_server_that_was_killed_and_started_again(config, tmp_path):
     settings = config(model={"name": "small_without_dropout"}, training={"epochs": 6})
     expected = train_in_threads(settings, tmp_path / "unbroken")
@@ -119,6 +120,7 @@ def test_a_client_that_never_comes_is_named(config, tmp_path):
         server.result(PATIENCE)
 
 
+@pytest.mark.slow
 def test_with_a_minimum_the_run_goes_on_without_a_stalled_client_which_then_rejoins(config, tmp_path):
     settings = config(
         training={"clients": 2, "epochs": 25, "batch_size": 240}, network={"deadline": 6, "min_clients": 1}
@@ -144,6 +146,7 @@ def test_with_a_minimum_the_run_goes_on_without_a_stalled_client_which_then_rejo
     assert images[absence.epochs[-1] - 1] < images[absence.epochs[-1]] == images[0]
 
 
+@pytest.mark.slow
 def test_run_outlives_a_killed_client_and_resumes_without_its_checkpoint(config, tmp_path):
     settings = config(training={"clients": 2, "epochs": 20}, network={"min_clients": 1})
     run = tmp_path / "run"

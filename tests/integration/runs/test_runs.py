@@ -47,6 +47,7 @@ def test_children_that_end_together_each_report_their_own_status(tmp_path):
         assert [child.status for child in children] == [0] * 6
 
 
+@pytest.mark.slow
 def test_a_killed_client_is_named_and_the_run_resumes_to_the_same_result(config, tmp_path):
     settings = config(training={"epochs": 12, "clients": 2}, attack=[QUICK_GAN])
     file, run = write_config(tmp_path / "config.toml", settings), tmp_path / "run"
@@ -94,6 +95,7 @@ def test_a_killed_attack_fails_alone_and_alone_runs_again(frozen, tmp_path):
     assert (run / train["surrogate"]).stat().st_mtime_ns == finished
 
 
+@pytest.mark.slow
 def test_the_api_runs_twice_from_a_script_with_no_main_guard(frozen, tmp_path):
     script = f"""
 import splitaudit, torch

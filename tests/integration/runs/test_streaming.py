@@ -49,7 +49,7 @@ def test_a_streamed_run_equals_one_in_memory(config, inputs, tmp_path):
         assert identical(*(tmp_path / run / f"{weights}.safetensors" for run in ("True", "False")))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_peak_memory_stays_flat_when_a_streamed_folder_grows_tenfold(config, tmp_path):
     save(grey(0, (224, 224)), original := tmp_path / "original.bmp")
     peaks = []
