@@ -1,0 +1,1 @@
+"""Tables, and ready-made features, which are tables of numbers alone."""
