@@ -28,6 +28,7 @@ from splitaudit_core.models.cutting.split import split
 from splitaudit_core.parties import AttackerParty
 from splitaudit_core.runtime.compute import Compute, start_compute
 from splitaudit_core.settings import ComputeSettings
+from splitaudit_core.tasks.classification import Classification
 from splitaudit_core.wire.credentials import trusted_certificate
 from splitaudit_server.rpc.calls import Step
 from splitaudit_server.training.layers import FrozenLayers
@@ -86,7 +87,7 @@ def _local_query_rate(rig: Rig, cut: int) -> float:
     """The server's own code, without the network."""
     steps = itertools.cycle([Step(0, 0, *_batch(rig, cut)), Step(0, 0, *_batch(rig, cut))])
     with start_compute(ComputeSettings()) as compute:
-        layers = FrozenLayers(compute.place(split(vgg11(width=rig.width), cut).server), compute)
+        layers = FrozenLayers(compute.place(split(vgg11(width=rig.width), cut).server), Classification(10), compute)
         return rows_per_second(lambda: layers.gradient(next(steps)))
 
 

@@ -16,13 +16,13 @@ from splitaudit_attacker.attacks.probe.attack import Probe
 from splitaudit_attacker.fitting.loop import FITTING
 from splitaudit_attacker.fitting.scales import Scales
 from splitaudit_attacker.fitting.transcript import Transcript
-from splitaudit_attacker.oracles.base import FROZEN_BATCH, CutOff, open_oracle
+from splitaudit_attacker.oracles.base import CutOff
 from splitaudit_attacker.oracles.connection import AttackerConnection
+from splitaudit_attacker.oracles.over_grpc import FROZEN_BATCH, open_oracle
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_client.connection import Connection
-from splitaudit_core.data.images.pixels import ImageSet, read_pixels
-from splitaudit_core.defences import find
-from splitaudit_core.defences.answers import Guard
+from splitaudit_core.data.stored import LabelledSet, read_stored
+from splitaudit_core.defences.base import screening_of
 from splitaudit_core.errors import RunError
 from splitaudit_core.models.architecture import build_surrogate
 from splitaudit_core.models.cutting.split import SplitModel
@@ -30,7 +30,7 @@ from splitaudit_core.parties import AUXILIARY_DATA, PUBLIC_WEIGHTS, SURROGATE, T
 from splitaudit_core.runtime.compute import start_compute
 from splitaudit_core.runtime.files import Weights, read_tensors, snapshot, write_bytes, write_json, write_tensors
 from splitaudit_core.runtime.metrics import METRICS, MetricsLogger
-from splitaudit_core.runtime.seeds import generator_for, seed_layers
+from splitaudit_core.runtime.seeds import drawing_from, generator_for
 from splitaudit_core.wire.credentials import trusted_certificate
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads:
             stack.enter_context(Connection(address, token, certificate, party.network)) for token in party.tokens
         ]
         stack.enter_context(connections[0].heartbeat())
-        seed_layers(party.seed)
+        stack.enter_context(drawing_from(generator_for(party.seed), compute.device))
         surrogate = build_surrogate(party.architecture, folder, compute, attack.surrogate)
         public = _public_weights(folder, surrogate)
         random_start = snapshot(surrogate.server.state_dict()) if public else {}
@@ -69,26 +69,26 @@ def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads:
             raise RunError(f"the server has no session left for {attack.id}")
         (folder / METRICS).unlink(missing_ok=True)  # An interrupted attack starts again from its beginning.
         started = time.monotonic()
-        guard = find(Guard, party.architecture.defences)
-        lines = [AttackerConnection(*each, guard) for each in zip(connections, sessions, strict=True)]
+        screening = screening_of(party.architecture.defences)
+        clients = [AttackerConnection(*each, screening) for each in zip(connections, sessions, strict=True)]
         rows = party.honest.rows if attack.mimics_clients else FROZEN_BATCH
         queries = attack.queries if attack.sends_queries else 0
-        oracle = open_oracle(surrogate.client, compute, lines, sessions[0], queries=queries, rows=rows)
+        oracle = open_oracle(surrogate.client, compute, clients, sessions[0], queries=queries, rows=rows)
         log.info("%s joined with %d queries to spend", attack.id, oracle.remaining)
         bench = Workbench(
             oracle=oracle,
             surrogate=surrogate,
             architecture=party.architecture,
             honest=party.honest,
-            samples=ImageSet.read(samples, compute.device) if samples.exists() else None,
-            auxiliary=read_pixels(auxiliary, compute.device) if auxiliary.exists() else None,
+            samples=LabelledSet.read(samples, compute.device) if samples.exists() else None,
+            auxiliary=read_stored(auxiliary, compute.device) if auxiliary.exists() else None,
             public=public,
             generator=generator_for(party.seed, "attack"),
             compute=compute,
             metrics=MetricsLogger(folder),
             random_start=random_start,
         )
-        findings = _run_to_the_end(attack.suited_to(bench), bench, guard)
+        findings = _run_to_the_end(attack.suited_to(bench), bench)
         write_tensors(folder / SURROGATE, surrogate.whole.state_dict())
         fitting = sum(float(line["seconds"]) for line in bench.metrics.recorded() if line.get("task") == FITTING)
         report = Report(
@@ -111,10 +111,10 @@ def _public_weights(folder: Path, surrogate: SplitModel) -> Weights:
     return {name: value for name, value in public.items() if shapes.get(name) == value.shape}
 
 
-def _run_to_the_end(attack: Attack, bench: Workbench, guard: Guard | None) -> Findings:
-    """An attack that the guard cuts off is scored on the best use that we know of the answers that it had."""
+def _run_to_the_end(attack: Attack, bench: Workbench) -> Findings:
+    """An attack that the server cuts off is scored on the best use that we know of the answers that it had."""
     transcript, start = Transcript(SALVAGE_MEMORY, SALVAGE_STEPS if bench.oracle.live else None), None
-    if guard and guard.action != "report" and not attack.mimics_clients:
+    if bench.screening and not attack.mimics_clients:
         bench.oracle.listener, start = transcript.add, snapshot(bench.surrogate.server.state_dict())
     try:
         return attack.run(bench) or Findings()

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from splitaudit_attacker.fitting.scales import Scales
 from splitaudit_attacker.oracles.base import GradientOracle
-from splitaudit_core.data.images.pixels import ImageSet, Pixels, joined
+from splitaudit_core.data.modality import Modality
+from splitaudit_core.data.stored import LabelledSet, Stored, joined
+from splitaudit_core.defences.base import Screening, screening_of
 from splitaudit_core.models.architecture import Architecture
 from splitaudit_core.models.cutting.split import SplitModel
 from splitaudit_core.parties import HonestTraffic
@@ -26,8 +28,8 @@ class Workbench:
     surrogate: SplitModel  # Its client half is the oracle's. An attack fits its server half in place.
     architecture: Architecture
     honest: HonestTraffic
-    samples: ImageSet | None  # Some of the victim's training images.
-    auxiliary: Pixels | None  # Pixels from elsewhere, in the victim's shape.
+    samples: LabelledSet | None  # Some of the victim's training data.
+    auxiliary: Stored | None  # Unlabelled rows from elsewhere, in the victim's shape.
     public: Weights  # What the surrogate starts from. Empty if it starts from random weights.
     generator: torch.Generator
     compute: Compute
@@ -44,19 +46,37 @@ class Workbench:
         own = self.surrogate.whole.state_dict(keep_vars=True)
         return {own[name]: value for name, value in self.public.items()}
 
-    def own_images(self) -> Pixels | None:
-        """The pixels of every image that the attacker holds, the victim's own first."""
+    @property
+    def modality(self) -> Modality:
+        return self.architecture.modality
+
+    @property
+    def screening(self) -> Screening | None:
+        """That of a detector which holds answers back."""
+        screening = screening_of(self.architecture.defences)
+        return screening if screening and screening.withholds else None
+
+    def own_data(self) -> Stored | None:
+        """Every row that the attacker holds, the victim's own first."""
         if self.samples is None or self.auxiliary is None:
-            return self.auxiliary if self.samples is None else self.samples.pixels
-        return joined(self.samples.pixels, self.auxiliary)
+            return self.auxiliary if self.samples is None else self.samples.data
+        return joined(self.samples.data, self.auxiliary)
+
+    def own_images(self) -> Stored | None:
+        """Their pixels, for an attack that sets `takes_images`."""
+        return self.own_data()
+
+    def synthetic(self, rows: int) -> Tensor:
+        """Stored rows that owe nothing to any data."""
+        return self.modality.synthetic(rows, self.generator).to(self.compute.device)
 
     def random_labels(self, rows: int) -> Tensor:
-        return torch.randint(self.architecture.classes, (rows,), generator=self.generator).to(self.compute.device)
+        return self.architecture.task.random_labels(rows, self.generator).to(self.compute.device)
 
     @torch.no_grad()
     def encode_all(self, rows: int, inputs: Callable[[slice], Tensor]) -> Tensor:
         """The activations of `rows` inputs, which are made a chunk at a time so that they never all exist."""
-        shape = self.surrogate.activation_shape(self.architecture.images.shape)
+        shape = self.surrogate.activation_shape(self.architecture.modality.shape)
         activations = torch.empty(rows, *shape, device=self.compute.device)
         for start in self.metrics.track("caching activations", rows, CHUNK):
             chunk = slice(start, min(rows, start + CHUNK))

@@ -2,14 +2,14 @@
 
 from torch import Tensor
 
-from splitaudit_core.data.images.pixels import ImageSet, augment, normalise, shuffled_rows
+from splitaudit_core.data.stored import LabelledSet, shuffled_rows
 from splitaudit_core.parties import ClientParty
 from splitaudit_core.runtime.seeds import generator_for
 
 
 class EpochBatches:
-    def __init__(self, party: ClientParty, shard: ImageSet, epoch: int | None) -> None:
-        """`epoch` is None for the finished victim, which gets its images as they are."""
+    def __init__(self, party: ClientParty, shard: LabelledSet, epoch: int | None) -> None:
+        """`epoch` is None for the finished victim, which gets its rows as they are."""
         self._party, self._shard, self._epoch = party, shard, epoch
         size, steps = batch_rows(party.training.batch_size, len(shard)), party.steps_per_epoch
         generator = generator_for(party.seed, "finished" if epoch is None else epoch)
@@ -17,15 +17,13 @@ class EpochBatches:
 
     def __getitem__(self, step: int) -> tuple[Tensor, Tensor]:
         """Model inputs and labels."""
-        batch, image_format = (
-            self._shard[self.rows[step].to(self._shard.labels.device)],
-            self._party.architecture.images,
-        )
+        batch = self._shard[self.rows[step].to(self._shard.labels.device)]
+        modality = self._party.architecture.modality
         if self._epoch is None:
-            return normalise(batch.pixels, image_format), batch.labels
-        return augment(batch.pixels, image_format, generator_for(self._party.seed, self._epoch, step)), batch.labels
+            return modality.prepare(batch.data), batch.labels
+        return modality.augmented(batch.data, generator_for(self._party.seed, self._epoch, step)), batch.labels
 
 
 def batch_rows(batch_size: int, shard: int) -> int:
-    """A shard under one batch is used whole, and a lone image twice, for BatchNorm."""
+    """A shard under one batch is used whole, and a lone row twice, for BatchNorm."""
     return max(2, min(batch_size, shard))

@@ -1,4 +1,4 @@
-"""One client's line to the server. Calls start at once and are waited for later, so one thread can hold many lines."""
+"""One client's connection. Calls start at once and are waited for later, so one thread can hold many connections."""
 
 import threading
 import time
@@ -17,7 +17,16 @@ from splitaudit_core.settings import NetworkSettings
 from splitaudit_core.wire import splitaudit_pb2 as pb
 from splitaudit_core.wire import splitaudit_pb2_grpc as stubs
 from splitaudit_core.wire.channels import check_health, dial
-from splitaudit_core.wire.codec import decode, decode_weights, encode, encode_weights
+from splitaudit_core.wire.codec import (
+    cut_of,
+    decode,
+    decode_gradient,
+    decode_weights,
+    encode,
+    encode_cut,
+    encode_weights,
+)
+from splitaudit_core.wire.named_tensors import CutFormat
 
 T = TypeVar("T")
 Pending = Callable[[], T]  # Call it to wait for the reply.
@@ -39,13 +48,14 @@ class Refused(RunError):
 
 
 class Connection:
-    """As a context manager, it gives up its seat if the block fails, so that nobody waits for it."""
+    """As a context manager, it gives up its place if the block fails, so that nobody waits for it."""
 
     def __init__(self, address: str, token: str, certificate: bytes | None, network: NetworkSettings) -> None:
         self._address, self._network, self._encrypted = address, network, certificate is not None
         self._metadata = (("authorization", f"Bearer {token}"),)
         self._channel = dial(address, certificate, network)
         self._stub = stubs.SplitLearningStub(self._channel)
+        self._cut = CutFormat(())  # Until a session says otherwise, the activations cross alone.
 
     def __enter__(self) -> Self:
         return self
@@ -57,9 +67,12 @@ class Connection:
 
     def join(self) -> Pending[pb.Session | None]:
         """The next session, or None when the server has no more for this client."""
-        return self._start(
-            self._stub.Join, pb.JoinRequest(), lambda reply: reply.session if reply.HasField("session") else None
-        )
+
+        def read(reply: pb.JoinReply) -> pb.Session | None:
+            self._cut = cut_of(reply.session)
+            return reply.session if reply.HasField("session") else None
+
+        return self._start(self._stub.Join, pb.JoinRequest(), read)
 
     def fetch(self, epoch: int) -> Pending[Weights]:
         request = pb.FetchRequest(epoch=epoch)
@@ -67,15 +80,15 @@ class Connection:
 
     def step(self, epoch: int, step: int, activations: Tensor, labels: Tensor) -> Pending[Tensor]:
         request = pb.StepRequest(epoch=epoch, step=step)
-        encode(activations, request.activations)
+        encode_cut(self._cut, activations, request)
         encode(labels, request.labels)
         device = activations.device
-        return self._start(self._stub.Step, request, lambda reply: decode(reply.gradient, "gradient").to(device))
+        return self._start(self._stub.Step, request, lambda reply: decode_gradient(self._cut, reply).to(device))
 
     def predict(self, step: int, activations: Tensor) -> Pending[Tensor]:
         """Log-probabilities, from a server that has predictions switched on."""
         request, device = pb.PredictRequest(step=step), activations.device
-        encode(activations, request.activations)
+        encode_cut(self._cut, activations, request)
         method = stubs.PredictionStub(self._channel).Predict
         return self._start(method, request, lambda reply: decode(reply.log_probabilities, "predictions").to(device))
 

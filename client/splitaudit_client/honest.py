@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
 import torch
@@ -12,16 +12,18 @@ from torch import Tensor
 
 from splitaudit_client.batches import EpochBatches
 from splitaudit_client.connection import Connection, Pending, Refused
-from splitaudit_core.data.images.pixels import ImageSet
+from splitaudit_core.data.stored import LabelledSet
 from splitaudit_core.defences.client import ClientDefences
+from splitaudit_core.defences.parts import ClientSetup
 from splitaudit_core.errors import RunError
 from splitaudit_core.models.architecture import build_split
-from splitaudit_core.optim.schedules import MomentumSGD, rate_factor
+from splitaudit_core.optim.schedules import rate_factor
+from splitaudit_core.optim.sgd import NamedSGD
 from splitaudit_core.parties import TRAINING_DATA, ClientParty, lock_folder
 from splitaudit_core.runtime.checkpoints import Checkpoints
 from splitaudit_core.runtime.compute import Compute, start_compute
 from splitaudit_core.runtime.metrics import MetricsLogger
-from splitaudit_core.runtime.seeds import seed_layers
+from splitaudit_core.runtime.seeds import drawing_from, generator_for
 from splitaudit_core.wire import splitaudit_pb2 as pb
 from splitaudit_core.wire.credentials import trusted_certificate
 
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 
 # Of the clients in one process, one computes while another is served. More would only hold more batches in memory.
 WINDOW = 2
+DEFENCES = "shield"  # Their section in the checkpoints of format 1, and their seed.
 
 
 def run_clients(folders: Sequence[Path], address: str, *, insecure: bool = False, threads: int | None = None) -> None:
@@ -97,26 +100,27 @@ class HonestClient:
     def __init__(self, folder: Path, party: ClientParty, connection: Connection, compute: Compute) -> None:
         self.connection = connection
         model = build_split(party.architecture, folder, compute)
-        self._model, self._activation_shape = model.client, model.activation_shape(party.architecture.images.shape)
+        self._model, self._activation_shape = model.client, model.activation_shape(party.architecture.modality.shape)
         self._folder, self._party, self._compute = folder, party, compute
-        self._data = ImageSet.read(folder / TRAINING_DATA, compute.device)
+        self._data = LabelledSet.read(folder / TRAINING_DATA, compute.device)
 
     def begin(self, session: pb.Session) -> None:
         party, schedule = self._party, session.schedule
         log.info("%s joined %s at epoch %d", party.name, session.name, schedule.first_epoch)
         self._schedule, self._ejected = schedule, False
         self._checkpoints = Checkpoints(self._folder, session.name)
-        self._optimiser = MomentumSGD(self._model.train(not schedule.frozen), party.training)
+        self._optimiser = NamedSGD(self._model.train(not schedule.frozen), party.training)
         # A user's model may have frozen all of its first layers.
         self._learns = bool(self._optimiser.parameters and schedule.learning_rate)
-        seed_layers(party.seed, "shield")
-        self._shield = ClientDefences(
-            party.architecture, self._model, self._activation_shape, self._compute, learns=self._learns
+        setup = ClientSetup(
+            self._model, party.architecture.modality, self._activation_shape, self._compute, self._learns
         )
+        with self._drawing(DEFENCES):
+            self._defences = ClientDefences(party.architecture.defences, setup)
         if schedule.continues:
             earlier = Checkpoints(self._folder, schedule.continues)
             self._optimiser.load(earlier.load(schedule.first_epoch, "velocity"))
-            self._shield.load(earlier.load(schedule.first_epoch, "shield"))
+            self._defences.load(earlier.load(schedule.first_epoch, DEFENCES))
 
     def step(self, epoch: int, step: int) -> Pending[None]:
         """Send a batch. Waiting for the reply learns from it."""
@@ -126,14 +130,17 @@ class HonestClient:
         if self._ejected:
             return lambda: None
         inputs, labels = self._batches[step]
-        seed_layers(party.seed, "layers", epoch, step)
-        with self._compute.fast(), torch.set_grad_enabled(self._learns):
-            activations = self._model(inputs)
         done, total = epoch * schedule.steps_per_epoch + step, schedule.epochs * schedule.steps_per_epoch
-        activations, penalties = self._shield.protect(inputs, activations, done)
+        with self._drawing("layers", epoch, step):
+            with self._compute.fast(), torch.set_grad_enabled(self._learns):
+                activations = self._model(inputs)
+            activations, penalties = self._defences.protect(inputs, activations, done)
         reply = self.connection.step(epoch, step, activations, labels)
         rate = schedule.learning_rate * rate_factor(party.training.schedule, done, total)
         return lambda: self._learn(activations, penalties, reply, rate)
+
+    def _drawing(self, *place: int | str) -> AbstractContextManager[None]:
+        return drawing_from(generator_for(self._party.seed, *place), self._compute.device)
 
     def _begin_epoch(self, epoch: int) -> None:
         schedule, weights = self._schedule, self.connection.fetch(epoch)()
@@ -141,8 +148,8 @@ class HonestClient:
         self._batches = EpochBatches(self._party, self._data, None if schedule.frozen else epoch)
         self._model.load_state_dict(weights)
         if epoch == schedule.first_epoch and not schedule.continues:
-            seed_layers(self._party.seed, "warm-up")
-            self._shield.warm_up(lambda step: self._batches[step % steps][0])
+            with self._drawing("warm-up"):
+                self._defences.warm_up(lambda step: self._batches[step % steps][0])
             self._model.load_state_dict(weights)  # That moved BatchNorm's statistics.
 
     def _learn(self, activations: Tensor, penalties: list[Tensor], reply: Pending[Tensor], rate: float) -> None:
@@ -157,11 +164,12 @@ class HonestClient:
         if self._learns and activations.requires_grad:  # Frozen layers may hold weights that they never use.
             outputs, seeds = [activations, *penalties], [gradient, *map(torch.ones_like, penalties)]
             gradients = torch.autograd.grad(outputs, self._optimiser.parameters, seeds, materialize_grads=True)
-            self._optimiser.step(gradients, rate)
+            self._optimiser.add(gradients)
+            self._optimiser.update(rate)
 
     def upload(self, epoch: int) -> Pending[None]:
         if self._schedule.checkpointed:
             # The server saves the weights, which are the average. Until it has, a resume needs the epoch before.
-            state = {"velocity": self._optimiser.velocity, "shield": self._shield.state()}
+            state = {"velocity": self._optimiser.velocity, DEFENCES: self._defences.state()}
             self._checkpoints.save(epoch + 1, state, keep=(epoch, *self._schedule.kept_epochs))
         return self.connection.sync(epoch, self._model.state_dict())

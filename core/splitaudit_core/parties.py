@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from filelock import FileLock, Timeout
-from pydantic import Field, ValidationError
+from pydantic import AliasChoices, Field, ValidationError
 
 from splitaudit_core.errors import InputError
-from splitaudit_core.inversion.settings import AnyInversion
+from splitaudit_core.inversions import AnyInversion
 from splitaudit_core.models.architecture import Architecture
 from splitaudit_core.runtime.files import write_json
 from splitaudit_core.settings import (
@@ -78,10 +78,10 @@ class Party(Manifest):
 
 
 class AttackEnrolment(Settings):
-    """The seats and budget that the server keeps for one attack."""
+    """The clients and budget that the server keeps for one attack."""
 
     id: str
-    seats: tuple[str, ...]
+    clients: tuple[str, ...] = Field(validation_alias=AliasChoices("clients", "seats"))  # As older folders name it.
     queries: int
     start_epoch: int | None  # None: it meets the finished victim, frozen.
 
@@ -97,8 +97,8 @@ class ServerParty(Party):
     attacks: tuple[AttackEnrolment, ...]
     inversions: tuple[AnyInversion, ...]
     observed_steps: int  # That each honest client sends to the finished victim, for the guard and for inversion.
-    query_budget: int | None  # For each seat.
-    seat_by_token_digest: dict[str, str]
+    query_budget: int | None  # For each client.
+    token_digests: dict[str, str] = Field(validation_alias=AliasChoices("token_digests", "seat_by_token_digest"))
 
 
 class ClientParty(Party):

@@ -1,6 +1,6 @@
 """The parts of a config that the parties share. docs/configuration.md explains each key."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -22,6 +22,7 @@ Share = Annotated[float, Field(ge=0, le=1, strict=True)]
 Switch = Annotated[bool, Field(strict=True)]
 
 Augmentation = Literal["crop", "flip", "rotate"]
+Level = Literal["L0", "L1", "L2", "L3"]  # Of a decoder, from the weakest.
 ScheduleShape = Literal["one-cycle", "steps", "constant"]
 
 # It names a file or a folder. A sweep adds the part after the @.
@@ -38,6 +39,14 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
 
 
+class Stage(NamedTuple):
+    """One full schedule of training, with each side's peak learning rate."""
+
+    name: str
+    server_rate: float
+    client_rate: float
+
+
 class TrainingSettings(Settings):
     mode: Literal["frozen", "finetune", "scratch"] = "frozen"
     clients: Count = Field(10, le=1000)
@@ -52,6 +61,12 @@ class TrainingSettings(Settings):
     update: Literal["sequential", "summed"] = "sequential"
     aggregation: Literal["fedavg", "median", "trimmed-mean", "krum"] = "fedavg"
     hostile_clients: Count = 1  # How many the trimmed mean and Krum allow for.
+
+    def stages(self, *, pretrained: bool) -> tuple[Stage, ...]:
+        client_rate = self.learning_rate if self.client_learning_rate is None else self.client_learning_rate
+        first = () if pretrained else (Stage("training", self.learning_rate, client_rate),)
+        rate = self.finetune_learning_rate
+        return (*first, Stage("finetuning", rate, rate)) if self.mode == "finetune" else first
 
 
 class ComputeSettings(Settings):
@@ -78,12 +93,3 @@ class NetworkSettings(Settings):
     @property
     def max_message_bytes(self) -> int:
         return self.max_message_mb << 20
-
-
-class ImageFormat(Settings):
-    """How pixels become the model's input."""
-
-    shape: tuple[int, int, int]  # channels, height, width
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    augment: tuple[Augmentation, ...]

@@ -26,15 +26,29 @@ from splitaudit.api import (
 from splitaudit_core.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from splitaudit.extending import Attack, Defence, Examples, Findings, Workbench, fit, fit_classifier
+    from splitaudit.extending import (
+        Attack,
+        ClientPart,
+        Defence,
+        Detector,
+        Examples,
+        Findings,
+        ServerPart,
+        Workbench,
+        fit,
+        fit_classifier,
+    )
 
 __all__ = [
     "Attack",
+    "ClientPart",
     "Defence",
+    "Detector",
     "Examples",
     "Findings",
     "InputError",
     "RunError",
+    "ServerPart",
     "Workbench",
     "attack",
     "audit",

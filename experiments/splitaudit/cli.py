@@ -95,7 +95,7 @@ def audit(
     ray: Ray = None,
     gpus: Gpus = None,
 ) -> None:
-    """Find which cuts and defences keep a model and its images safe."""
+    """Find which cuts and defences keep a model and its data safe."""
     overrides = [*(overrides or ()), *([] if max_fidelity is None else [f"audit.max_fidelity={max_fidelity}"])]
     results = api.audit(config, out, quick=quick, overrides=overrides, ray=ray, gpus=gpus)
     checked = check or results.limits.max_fidelity is not None

@@ -3,6 +3,18 @@
 from splitaudit_attacker.attacks import Attack, Findings
 from splitaudit_attacker.fitting.loop import Examples, fit, fit_classifier
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.defences import Defence
+from splitaudit_core.defences.base import Defence, Detector
+from splitaudit_core.defences.parts import ClientPart, ServerPart
 
-__all__ = ["Attack", "Defence", "Examples", "Findings", "Workbench", "fit", "fit_classifier"]
+__all__ = [
+    "Attack",
+    "ClientPart",
+    "Defence",
+    "Detector",
+    "Examples",
+    "Findings",
+    "ServerPart",
+    "Workbench",
+    "fit",
+    "fit_classifier",
+]

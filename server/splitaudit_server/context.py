@@ -10,7 +10,8 @@ from splitaudit_core.runtime.compute import Compute
 from splitaudit_core.runtime.files import Weights
 from splitaudit_core.runtime.metrics import MetricsLogger
 from splitaudit_core.wire import splitaudit_pb2 as pb
-from splitaudit_core.wire.codec import encode_weights
+from splitaudit_core.wire.codec import encode_extras, encode_weights
+from splitaudit_core.wire.named_tensors import CutFormat
 from splitaudit_server.records import ServerRecords
 from splitaudit_server.rpc.client_state import ClientState, ClientWeights, Turn
 from splitaudit_server.rpc.request_queue import RequestQueue
@@ -24,28 +25,29 @@ class ServerContext:
     metrics: MetricsLogger
     records: ServerRecords
     queue: RequestQueue
-    activation_shape: tuple[int, ...]
+    cut: CutFormat
 
     def model(self, weights: Weights) -> SplitModel:
         model = build_split(self.party.architecture, self.folder, self.compute)
         model.whole.load_state_dict(weights)
         return model
 
-    def admit(self, seat: ClientState, name: str, turn: Turn, weights: ClientWeights) -> None:
+    def admit(self, client: ClientState, name: str, turn: Turn, weights: ClientWeights) -> None:
         """Answer a waiting Join."""
-        seat.queries, seat.ejected = 0, False
+        client.queries, client.ejected = 0, False
         session = pb.Session(
             name=name,
             server_layers=self.party.architecture.server_layers,
-            activation_shape=self.activation_shape,
+            activation_shape=self.cut.shape,
+            extras=encode_extras(self.cut),
             classes=self.party.architecture.classes,
             max_rows=turn.max_rows,
-            queries=seat.budget,
+            queries=client.budget,
             schedule=turn.schedule,
         )
-        seat.answer(pb.JoinReply(session=session))
-        seat.turn = turn
-        seat.offer(weights)
+        client.answer(pb.JoinReply(session=session))
+        client.turn = turn
+        client.offer(weights)
 
 
 def client_weights(model: SplitModel, epoch: int) -> ClientWeights:

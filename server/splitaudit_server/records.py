@@ -23,7 +23,7 @@ class Flag(BaseModel):
 
 
 class GuardReport(BaseModel):
-    """One session. The counts are of batches, by seat."""
+    """One session. The counts are of batches, by client."""
 
     screened: dict[str, int] = {}
     suspect: dict[str, int] = {}
@@ -92,7 +92,7 @@ class ServerRecords:
     def capture(self, epoch: int | None) -> Path:
         return self._folder / "captures" / f"{'finished' if epoch is None else f'epoch-{epoch}'}.safetensors"
 
-    def own_images(self, inversion_id: str) -> Path:
+    def own_data(self, inversion_id: str) -> Path:
         return self._folder / "inversions" / inversion_id / "images.safetensors"
 
     def reconstructions(self, inversion_id: str) -> Path:

@@ -29,10 +29,10 @@ def serve(folder: Path, address: str, *, insecure: bool = False, threads: int | 
         for attack in party.attacks:
             records.dropped(attack.id).unlink(missing_ok=True)
         layout = build_split(party.architecture, folder)
-        shape = layout.activation_shape(party.architecture.images.shape)
-        queue = RequestQueue(_seats(party, records))
-        service = Service(party, Validator(shape, party.architecture.classes, layout.client.state_dict()), queue.submit)
-        context = ServerContext(folder, party, compute, MetricsLogger(folder), records, queue, shape)
+        cut = layout.cut_format(party.architecture.modality.shape)
+        queue = RequestQueue(_enrolled(party, records))
+        service = Service(party, Validator(cut, party.architecture.task, layout.client.state_dict()), queue.submit)
+        context = ServerContext(folder, party, compute, MetricsLogger(folder), records, queue, cut)
         with listening(service, folder, party, address, insecure=insecure) as bound:
             log.info("listening on %s; the server's layers start at %s", bound, layout.server.members[0])
             write_bytes(records.address, bound.encode())
@@ -44,9 +44,9 @@ def serve(folder: Path, address: str, *, insecure: bool = False, threads: int | 
         invert_pending(context)
 
 
-def _seats(party: ServerParty, records: ServerRecords) -> Iterator[ClientState]:
+def _enrolled(party: ServerParty, records: ServerRecords) -> Iterator[ClientState]:
     may_rejoin = party.network.min_clients is not None
     yield from (ClientState(name, cap=party.query_budget, may_rejoin=may_rejoin) for name in party.clients)
     for attack in party.attacks:
         done, pool = COMPLETED if records.queries(attack.id) is not None else None, QueryPool(attack.queries)
-        yield from (ClientState(name, pool=pool, cap=party.query_budget, left=done) for name in attack.seats)
+        yield from (ClientState(name, pool=pool, cap=party.query_budget, left=done) for name in attack.clients)

@@ -1,4 +1,4 @@
-"""The attacks. A new one is a module with one `Attack` subclass, and an entry in `BuiltIn`."""
+"""The attacks. A new one is a module or a folder with one `Attack` subclass, and an entry in `BuiltIn`."""
 
 from typing import Annotated
 

@@ -9,6 +9,7 @@ from torch import nn
 from splitaudit_attacker.fitting.public_start import PublicStart
 from splitaudit_attacker.fitting.settings import PAPER_FIT, PUBLIC_FIT, FitSettings
 from splitaudit_attacker.workbench import Workbench
+from splitaudit_core.data.modality import Modality
 from splitaudit_core.data.shards import Sharding
 from splitaudit_core.models.builtin.vgg import Variant
 from splitaudit_core.settings import ID_PATTERN, Count, Index, Settings, Switch
@@ -32,7 +33,9 @@ class Attack(Settings, ABC):
     needs_predictions: ClassVar[bool] = False
     needs_samples: ClassVar[bool] = False
     takes_samples: ClassVar[bool] = False  # It can do without.
-    takes_images: ClassVar[bool] = False  # It can use unlabelled images, from `data` or `samples`.
+    takes_data: ClassVar[bool] = False  # It can use unlabelled rows, from `data` or `samples`.
+    takes_images: ClassVar[bool] = False  # The same, but they must be images.
+    needs_continuous: ClassVar[bool] = False  # It follows gradients back to the inputs.
     mimics_clients: ClassVar[bool] = False  # Its batches are the size of theirs, even on a frozen server.
     paper_recipe: ClassVar[dict[str, Any]] = {}
     paper_fit: ClassVar[dict[str, Any]] = PAPER_FIT
@@ -52,6 +55,10 @@ class Attack(Settings, ABC):
     fit: FitSettings = FitSettings()
     public_fit: FitSettings | None = None  # In place of `fit`, where the layers to fit start from public weights.
 
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        cls.takes_data |= cls.takes_images
+
     @model_validator(mode="before")
     @classmethod
     def _fill_defaults(cls, entry: Any) -> Any:
@@ -69,6 +76,12 @@ class Attack(Settings, ABC):
         public_fit = _laid_over(public_fit, given_public) if isinstance(given_public, dict) else given_public
         label = str(entry.get("name", cls.model_fields["name"].default)).rpartition(":")[2]
         return {"id": label, **recipe, **entry, "fit": _laid_over(fit, given_fit), "public_fit": public_fit}
+
+    def unmet_need(self, modality: Modality) -> str | None:
+        """What it needs of the data that this kind lacks."""
+        if self.takes_images and modality.kind != "images":
+            return "images"
+        return "continuous inputs" if self.needs_continuous and not modality.continuous else None
 
     def fitted_layers(self, bench: Workbench) -> nn.Module:
         return bench.surrogate.server
@@ -102,4 +115,4 @@ def _laid_over(fit: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
 
 
 def short_of_memory(kept: int, wanted: int) -> str:
-    return f"had room for {kept:,} of {wanted:,} images, so it may do better with more memory_gb"
+    return f"had room for {kept:,} of {wanted:,} inputs, so it may do better with more memory_gb"

@@ -8,7 +8,7 @@ import torch
 from splitaudit_attacker.attacks.base import MAX_QUERIES, Findings
 from splitaudit_attacker.attacks.train import Train
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.data.images.pixels import normalise, shuffled_rows
+from splitaudit_core.data.stored import shuffled_rows
 from splitaudit_core.settings import Index
 
 
@@ -19,6 +19,7 @@ class Drift(Train):
     """
 
     sends_queries: ClassVar[bool] = True
+    needs_continuous: ClassVar[bool] = True
 
     name: Literal["drift"] = "drift"  # type: ignore[assignment]
     queries: Index = MAX_QUERIES
@@ -31,7 +32,7 @@ class Drift(Train):
         oracle, changes, earlier = bench.oracle, {}, None
         assert bench.samples is not None
         batch = bench.samples[shuffled_rows(len(bench.samples), oracle.batch_size, bench.generator)]
-        inputs = normalise(batch.pixels, bench.architecture.images).requires_grad_()
+        inputs = bench.modality.prepare(batch.data).requires_grad_()
         while oracle.live and oracle.remaining:
             answer = oracle.query(activations := oracle.encode(inputs), batch.labels)
             (gradient,) = torch.autograd.grad(activations, inputs, answer.gradient)

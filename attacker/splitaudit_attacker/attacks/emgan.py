@@ -11,9 +11,8 @@ from splitaudit_attacker.attacks.train import sample_views
 from splitaudit_attacker.fitting.loop import Batch, Examples, fit_classifier
 from splitaudit_attacker.fitting.settings import FitSettings
 from splitaudit_attacker.synthesis.generators import ConditionalGenerator, build_generator
-from splitaudit_attacker.synthesis.statistics import STAND_INS, adapt_to_real_images, estimate_statistics
+from splitaudit_attacker.synthesis.statistics import STAND_INS, adapt_to_real_data, estimate_statistics
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.data.images.pixels import augment
 from splitaudit_core.settings import Count, Positive
 
 MIN_ROWS = 16
@@ -27,6 +26,7 @@ class Emgan(Attack):
     """
 
     takes_samples: ClassVar[bool] = True
+    needs_continuous: ClassVar[bool] = True
     paper_recipe: ClassVar[dict[str, Any]] = {"generator_width": 1.0, "generator_learning_rate": 2e-4, "start_epoch": 0}
 
     name: Literal["emgan"] = "emgan"
@@ -62,7 +62,7 @@ class Emgan(Attack):
         fit_classifier(bench, bench.surrogate.server, Examples(oracle.remaining // rows * rows, query), online)
         oracle.finish()
         if (samples := bench.samples) is None:
-            adapt_to_real_images(bench, self.fit)
+            adapt_to_real_data(bench, self.fit)
         else:
             views = bench.encode_all(max(STAND_INS, len(samples)), lambda numbers: sample_views(bench, numbers)[0])
             estimate_statistics(bench, views, self.fit)
@@ -70,18 +70,18 @@ class Emgan(Attack):
 
 def _mix_generated(bench: Workbench, generator: ConditionalGenerator, rows: int) -> tuple[Tensor, Tensor]:
     labels, half = bench.random_labels(rows), rows // 2
-    images = generator.sample(labels, bench.generator)
-    mixed = images[:half] + _between(bench, 0.6, 0.8) * images[-half:].detach()
-    return torch.cat([mixed.clamp(-1, 1), images[half:]]), labels
+    inputs = generator.sample(labels, bench.generator)
+    return torch.cat([_mixed(bench, inputs[:half], inputs[-half:].detach(), 0.6, 0.8), inputs[half:]]), labels
 
 
 def _mix_with_samples(bench: Workbench, generator: ConditionalGenerator, rows: int) -> tuple[Tensor, Tensor]:
     assert bench.samples is not None
     batch, half = bench.samples[torch.randint(len(bench.samples), (rows,), generator=bench.generator)], rows // 2
-    real, labels = augment(batch.pixels, bench.architecture.images, bench.generator), batch.labels[half:]
-    mixed = generator.sample(labels[:half], bench.generator) + _between(bench, 0.4, 0.6) * real[:half]
-    return torch.cat([mixed.clamp(-1, 1), real[half:]]), torch.cat([labels[:half], labels])
+    real, labels = bench.modality.augmented(batch.data, bench.generator), batch.labels[half:]
+    mixed = _mixed(bench, generator.sample(labels[:half], bench.generator), real[:half], 0.4, 0.6)
+    return torch.cat([mixed, real[half:]]), torch.cat([labels[:half], labels])
 
 
-def _between(bench: Workbench, low: float, high: float) -> float:
-    return low + (high - low) * float(torch.rand((), generator=bench.generator))
+def _mixed(bench: Workbench, first: Tensor, second: Tensor, least: float, most: float) -> Tensor:
+    modality, share = bench.modality, least + (most - least) * float(torch.rand((), generator=bench.generator))
+    return modality.from_standard((modality.to_standard(first) + share * modality.to_standard(second)).clamp(-1, 1))

@@ -9,7 +9,7 @@ from torch import Tensor
 from splitaudit_attacker.attacks.base import Attack
 from splitaudit_attacker.fitting.loop import Batch, Examples, fit_classifier
 from splitaudit_attacker.synthesis.generators import ConditionalGenerator, build_generator
-from splitaudit_attacker.synthesis.statistics import adapt_to_real_images
+from splitaudit_attacker.synthesis.statistics import adapt_to_real_data
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.optim.schedules import rate_factor
 from splitaudit_core.settings import Count, NonNegative, Positive
@@ -24,6 +24,7 @@ class GeneratorAttack(Attack):
     of image distance to noise distance in same-label pairs.
     """
 
+    needs_continuous: ClassVar[bool] = True
     paper_recipe: ClassVar[dict[str, Any]] = {
         "generator_width": 1.0,
         "generator_learning_rate": 1e-4,
@@ -75,7 +76,7 @@ class Gan(GeneratorAttack):
             pass
         bench.oracle.finish()
         fit_classifier(bench, bench.surrogate.server, self._examples(bench, generator.eval()), self.fit)
-        adapt_to_real_images(bench, self.fit)
+        adapt_to_real_data(bench, self.fit)
 
     def _examples(self, bench: Workbench, generator: ConditionalGenerator) -> Examples:
         @torch.no_grad()

@@ -11,8 +11,7 @@ from splitaudit_attacker.fitting.derivatives import twice_differentiable
 from splitaudit_attacker.fitting.loop import Batch, Examples, fit, prepare_server
 from splitaudit_attacker.fitting.settings import FitSettings
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.data.images.pixels import augment, normalise, shuffled_rows
-from splitaudit_core.data.images.shapes import random_shapes
+from splitaudit_core.data.stored import shuffled_rows
 from splitaudit_core.runtime.dropout import without_dropout
 from splitaudit_core.settings import Count
 
@@ -25,7 +24,7 @@ class GradientMatching(Attack):
     The attacker holds auxiliary images, some training images, or else procedural ones. An image costs K queries.
     """
 
-    takes_images: ClassVar[bool] = True
+    takes_data: ClassVar[bool] = True
 
     name: Literal["gm"] = "gm"
     latest_steps: Count | None = None
@@ -64,21 +63,21 @@ class GradientMatching(Attack):
         count = kept = bench.sweepable_rows()
         if window := self.latest_steps or (LIVE_WINDOW if oracle.live else None):
             kept = min(count, -(-window * oracle.rows_per_step // (classes * oracle.batch_size)) * oracle.batch_size)
-        shape = bench.surrogate.activation_shape(bench.architecture.images.shape)
+        shape = bench.surrogate.activation_shape(bench.modality.shape)
         activations = torch.empty(kept, *shape, device=device)
         # Half the memory, at an error far below what the fit reaches.
         gradients = torch.empty(kept, classes, *shape, device=device, dtype=torch.bfloat16)
-        if (pixels := bench.own_images()) is None:
-            pixels = random_shapes(count, bench.architecture.images.shape, bench.generator).to(device)
-        order = shuffled_rows(len(pixels), count, bench.generator).to(device)
+        if (data := bench.own_data()) is None:
+            data = bench.synthetic(count)
+        order = shuffled_rows(len(data), count, bench.generator).to(device)
         for start in bench.metrics.track("collecting gradients", count, oracle.batch_size):
             rows = torch.arange(start, min(count, start + oracle.batch_size), device=device)
-            batch = pixels[order[rows]]
+            batch = data[order[rows]]
             # An image that comes round again is augmented, so that no query is wasted on a repeat.
-            inputs = normalise(batch, bench.architecture.images)
-            repeats = rows >= len(pixels)
+            inputs = bench.modality.prepare(batch)
+            repeats = rows >= len(data)
             if repeats.any():
-                inputs[repeats] = augment(batch[repeats], bench.architecture.images, bench.generator)
+                inputs[repeats] = bench.modality.augmented(batch[repeats], bench.generator)
             encoded, answers = bench.query_every_label(inputs, rows % classes)
             activations[rows % kept], gradients[rows % kept] = encoded, answers.bfloat16()
         return activations, gradients

@@ -15,10 +15,10 @@ from splitaudit_attacker.attacks.train import sample_examples
 from splitaudit_attacker.fitting.loop import Examples, fit, fit_classifier
 from splitaudit_attacker.fitting.settings import FitSettings
 from splitaudit_attacker.synthesis.generators import build_generator
-from splitaudit_attacker.synthesis.statistics import adapt_to_real_images
+from splitaudit_attacker.synthesis.statistics import adapt_to_real_data
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.data.images.pixels import ImageSet, loaded, normalise
-from splitaudit_core.data.images.shapes import random_shapes
+from splitaudit_core.data.images.pixels import loaded
+from splitaudit_core.data.stored import LabelledSet
 
 PREDICTIONS_PER_GRADIENT = 5
 MAX_STORED_BYTES = 2e9
@@ -26,31 +26,28 @@ MAX_STORED_BYTES = 2e9
 
 class _Distillation(Attack):
     needs_predictions: ClassVar[bool] = True
-    takes_images: ClassVar[bool] = True
+    takes_data: ClassVar[bool] = True
 
     @abstractmethod
     def _target(self, log_probabilities: Tensor) -> Tensor: ...
 
     def run(self, bench: Workbench) -> None:
-        oracle, image_format = bench.oracle, bench.architecture.images
-        own = bench.own_images()
+        oracle = bench.oracle
+        own = bench.own_data()
         count = oracle.remaining if own is None else min(len(own), oracle.remaining)
         if own is None:
-            count = min(count, max(1, int(MAX_STORED_BYTES) // math.prod(image_format.shape)))
+            count = min(count, max(1, int(MAX_STORED_BYTES) // math.prod(bench.modality.shape)))
         asked, answers = [], []
         for start in bench.metrics.track("asking for predictions", count, oracle.batch_size):
             rows = min(oracle.batch_size, count - start)
-            pixels = (
-                random_shapes(rows, image_format.shape, bench.generator) if own is None else loaded(own[start:][:rows])
-            )
-            asked.append(pixels.to(bench.compute.device))
-            answers.append(oracle.predict(oracle.encode(normalise(asked[-1], image_format))))
+            asked.append(bench.synthetic(rows) if own is None else loaded(own[start:][:rows]))
+            answers.append(oracle.predict(oracle.encode(bench.modality.prepare(asked[-1]))))
         oracle.finish()
         # From here on it is Train-ME with the victim's labels, which augmentation is taken to preserve.
-        labelled = replace(bench, samples=ImageSet(torch.cat(asked), self._target(torch.cat(answers))))
+        labelled = replace(bench, samples=LabelledSet(torch.cat(asked), self._target(torch.cat(answers))))
         fit_classifier(bench, bench.surrogate.server, sample_examples(labelled, self.fit.cache), self.fit)
         if own is None:
-            adapt_to_real_images(bench, self.fit)
+            adapt_to_real_data(bench, self.fit)
 
 
 class Copycat(_Distillation):
@@ -102,7 +99,7 @@ class DataFree(GeneratorAttack):
 
         examples = Examples(len(answers), lambda rows: (answers.activations(rows), answers.log_probabilities[rows]))
         fit(bench, bench.surrogate.server.train(), examples, distance, self.fit)
-        adapt_to_real_images(bench, self.fit)
+        adapt_to_real_data(bench, self.fit)
 
 
 class _Answers:
@@ -110,10 +107,10 @@ class _Answers:
 
     def __init__(self, bench: Workbench, rows: int) -> None:
         self._oracle, self._rows = bench.oracle, 0
-        image_shape = bench.architecture.images.shape
-        shape = bench.surrogate.activation_shape(image_shape)
-        self._encoded = math.prod(shape) <= max(math.prod(image_shape), MAX_STORED_BYTES / 4 / rows)
-        self._kept = torch.empty(rows, *(shape if self._encoded else image_shape), device=bench.compute.device)
+        input_shape = bench.modality.shape
+        shape = bench.surrogate.activation_shape(input_shape)
+        self._encoded = math.prod(shape) <= max(math.prod(input_shape), MAX_STORED_BYTES / 4 / rows)
+        self._kept = torch.empty(rows, *(shape if self._encoded else input_shape), device=bench.compute.device)
         self.log_probabilities = torch.empty(rows, bench.architecture.classes, device=bench.compute.device)
 
     def __len__(self) -> int:

@@ -10,7 +10,7 @@ from splitaudit_attacker.fitting.loop import Batch, Examples, fit_classifier
 from splitaudit_attacker.fitting.settings import PUBLIC_FIT, FitSettings
 from splitaudit_attacker.synthesis.statistics import STAND_INS, estimate_statistics
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.data.images.pixels import augment, normalise
+from splitaudit_core.data.stored import choose_rows
 from splitaudit_core.models.weights.loading import reset_weights
 
 MIN_VIEWS = 4  # A cache with fewer views of each image would lose the good of augmentation.
@@ -63,7 +63,7 @@ class Naive(Attack):
         bench.surrogate.whole.load_state_dict(bench.public, strict=False)
 
         def augmented(rows: Tensor) -> Batch:
-            return augment(samples.pixels[rows], bench.architecture.images, bench.generator), samples.labels[rows]
+            return bench.modality.augmented(samples.data[rows], bench.generator), samples.labels[rows]
 
         fit_classifier(bench, bench.surrogate.whole, Examples(len(samples), augmented), self.fit)
         settle_on_plain_samples(bench, bench.surrogate.whole, self.fit)
@@ -82,13 +82,12 @@ def settle_on_plain_samples(bench: Workbench, module: nn.Module, settings: FitSe
 
 def sample_views(bench: Workbench, views: slice) -> tuple[Tensor, Tensor]:
     """Inputs and labels from an endless cycle through the samples, whose first pass alone is not augmented."""
-    samples, image_format = bench.samples, bench.architecture.images
+    samples = bench.samples
     assert samples is not None
     numbers = torch.arange(views.start, views.stop, device=bench.compute.device)
     batch = samples[numbers % len(samples)]
-    plain = (numbers < len(samples)).view(-1, 1, 1, 1)
-    augmented = augment(batch.pixels, image_format, bench.generator)
-    return torch.where(plain, normalise(batch.pixels, image_format), augmented), batch.labels
+    augmented = bench.modality.augmented(batch.data, bench.generator)
+    return choose_rows(numbers < len(samples), bench.modality.prepare(batch.data), augmented), batch.labels
 
 
 def sample_examples(bench: Workbench, cache: int) -> Examples:
@@ -98,11 +97,11 @@ def sample_examples(bench: Workbench, cache: int) -> Examples:
 
     @torch.no_grad()
     def fresh(rows: Tensor) -> Batch:
-        inputs = augment(samples.pixels[rows], bench.architecture.images, bench.generator)
+        inputs = bench.modality.augmented(samples.data[rows], bench.generator)
         return bench.oracle.encode(inputs), samples.labels[rows]
 
-    views = cache // len(samples) if bench.architecture.images.augment else 1
-    if not cache or (bench.architecture.images.augment and views < MIN_VIEWS):
+    views = cache // len(samples) if bench.modality.augment else 1
+    if not cache or (bench.modality.augment and views < MIN_VIEWS):
         return Examples(len(samples), fresh)
     activations = bench.encode_all(views * len(samples), lambda rows: sample_views(bench, rows)[0])
 

@@ -11,8 +11,9 @@ from splitaudit_attacker.fitting.public_start import PublicStart
 from splitaudit_attacker.fitting.settings import FitSettings
 from splitaudit_attacker.synthesis.statistics import estimate_statistics
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.data.images.pixels import shuffled_rows
+from splitaudit_core.data.stored import shuffled_rows
 from splitaudit_core.errors import RunError
+from splitaudit_core.models.layers import Dropout
 from splitaudit_core.optim.schedules import rate_factor
 from splitaudit_core.runtime.compute import all_finite
 
@@ -44,7 +45,7 @@ def fit(bench: Workbench, module: nn.Module, examples: Examples, loss: Loss, set
     head = [each for each in module.parameters() if each not in start.body]
     head_steps = round(settings.head_share * steps) if head and start.body else 0
     for layer in module.modules():
-        if isinstance(layer, nn.modules.dropout._DropoutNd) and not settings.dropout:
+        if isinstance(layer, Dropout) and not settings.dropout:
             layer.eval()
     for layer in start.frozen_norms if settings.keep_frozen else ():
         layer.eval()

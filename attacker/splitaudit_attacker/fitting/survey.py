@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from splitaudit_core.models.cutting.program import WEIGHTED_FUNCTIONS
+from splitaudit_core.models.layers import BatchNorm
 from splitaudit_core.runtime.dropout import without_dropout
 
 
@@ -71,8 +71,8 @@ def normalised_by_batch(module: nn.Module) -> Iterator[None]:
             layer.training, layer.track_running_stats = False, True
 
 
-def batch_norms(module: nn.Module) -> list[_BatchNorm]:
-    return [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
+def batch_norms(module: nn.Module) -> list[BatchNorm]:
+    return [layer for layer in module.modules() if isinstance(layer, BatchNorm)]
 
 
 class _Watcher(TorchFunctionMode):

@@ -13,8 +13,6 @@ from splitaudit_attacker.fitting.public_start import PublicStart
 from splitaudit_attacker.fitting.settings import FitSettings
 from splitaudit_attacker.synthesis.statistics import estimate_statistics
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.defences import find
-from splitaudit_core.defences.answers import GradientClipping
 
 STATISTICS_ROWS = 1024
 PROBE_FIT = FitSettings(
@@ -50,13 +48,14 @@ class Transcript:
     def fit(self, bench: Workbench, settings: FitSettings) -> float:
         """Returns the relative error that is left in the gradients."""
         server, errors = bench.surrogate.server, []
-        clipping = find(GradientClipping, bench.architecture.defences)
         matcher = Matcher(public=bool(PublicStart.of(bench, server).body))
 
         def loss(module: nn.Module, activations: Tensor, labels: Tensor, gradient: Tensor) -> Tensor:
             outputs = matcher.log_probabilities(module, activations := activations.detach())
             own = vjp(outputs, activations, labels[:, None])
-            error = matcher.slope_error(clipping.answer(own) if clipping else own, gradient.float())
+            for defence in bench.architecture.defences:
+                own = defence.expected_answer(own)
+            error = matcher.slope_error(own, gradient.float())
             errors.append(error.detach())
             return error + imbalance(outputs) if bench.oracle.live else error
 

@@ -1,19 +1,16 @@
-"""Using what BatchNorm's statistics say of the victim's images, without any of those images."""
+"""Using what BatchNorm's statistics say of the victim's inputs, without any of those inputs."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from splitaudit_attacker.fitting.public_start import PublicStart
 from splitaudit_attacker.fitting.settings import FitSettings
 from splitaudit_attacker.fitting.survey import batch_norms, normalised_by_batch
-from splitaudit_attacker.oracles.base import GradientOracle
 from splitaudit_attacker.workbench import CHUNK, Workbench
-from splitaudit_core.data.images.pixels import normalise
-from splitaudit_core.data.images.shapes import random_shapes
+from splitaudit_core.models.layers import BatchNorm
 from splitaudit_core.runtime.dropout import without_dropout
 
 STAND_INS = 512
@@ -21,17 +18,17 @@ SYNTHESIS_RATE = 0.1
 
 
 @torch.no_grad()
-def adapt_to_real_images(bench: Workbench, settings: FitSettings) -> None:
-    """Mend the statistics of server-side layers that were fitted to synthetic images.
+def adapt_to_real_data(bench: Workbench, settings: FitSettings) -> None:
+    """Mend the statistics of server-side layers that were fitted to synthetic inputs.
 
-    The client half learned to expect what its BatchNorm layers make of real images: zero mean and unit variance in
-    every channel. Normalising by the batch does the same to any images, whose activations then pass for real ones.
+    The client half learned to expect what its BatchNorm layers make of real inputs: zero mean and unit variance in
+    every channel. Normalising by the batch does the same to any inputs, whose activations then pass for real ones.
     """
-    client, server, image_format = bench.surrogate.client, bench.surrogate.server, bench.architecture.images
+    client, server = bench.surrogate.client, bench.surrogate.server
     if batch_norms(client) and batch_norms(server):
-        pixels = random_shapes(STAND_INS, image_format.shape, bench.generator).to(bench.compute.device)
+        data = bench.synthetic(STAND_INS)
         with normalised_by_batch(client):
-            activations = torch.cat([client(normalise(batch, image_format)) for batch in pixels.split(CHUNK)])
+            activations = torch.cat([client(bench.modality.prepare(batch)) for batch in data.split(CHUNK)])
         estimate_statistics(bench, activations, settings)
 
 
@@ -48,7 +45,7 @@ def estimate_statistics(
 
 
 @contextmanager
-def _batch_statistics(layers: list[_BatchNorm]) -> Iterator[None]:
+def _batch_statistics(layers: list[BatchNorm]) -> Iterator[None]:
     """Normalise by each batch, and keep the plain mean of those statistics."""
     momenta = {layer: layer.momentum for layer in layers}
     for layer in momenta:
@@ -60,28 +57,29 @@ def _batch_statistics(layers: list[_BatchNorm]) -> Iterator[None]:
 
 
 @torch.enable_grad()
-def match_statistics(oracle: GradientOracle, inputs: Tensor, steps: int) -> Tensor:
+def match_statistics(bench: Workbench, inputs: Tensor, steps: int) -> Tensor:
     """Move inputs until the client half's BatchNorm layers see the moments that they recorded. It costs no query."""
+    oracle, modality = bench.oracle, bench.modality
     layers = [layer for layer in batch_norms(oracle.client_model) if layer.track_running_stats]
-    if not (layers and steps and len(inputs) > 1):
+    if not (layers and steps and modality.continuous and len(inputs) > 1):
         return inputs
     gaps: list[Tensor] = []
 
-    def measure(layer: _BatchNorm, arguments: tuple[Tensor]) -> None:
+    def measure(layer: BatchNorm, arguments: tuple[Tensor]) -> None:
         assert layer.running_mean is not None and layer.running_var is not None
         axes, recorded = [0, *range(2, arguments[0].dim())], layer.running_var + layer.eps
         mean, square = arguments[0].mean(axes), arguments[0].square().mean(axes)
         spread = (((square - mean.square()).clamp(min=0) + layer.eps) / recorded).sqrt()
         gaps.append(((mean - layer.running_mean).square() / recorded + (spread - 1).square()).mean())
 
-    inputs = inputs.clone().requires_grad_()
-    optimiser = torch.optim.Adam([inputs], lr=SYNTHESIS_RATE, betas=(0.5, 0.9))
+    standard = modality.to_standard(inputs).clone().requires_grad_()
+    optimiser = torch.optim.Adam([standard], lr=SYNTHESIS_RATE, betas=(0.5, 0.9))
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(measure))
         for _ in range(steps):
-            oracle.encode(inputs)
-            (inputs.grad,) = torch.autograd.grad(torch.stack(gaps).sum(), inputs)
+            oracle.encode(modality.from_standard(standard))
+            (standard.grad,) = torch.autograd.grad(torch.stack(gaps).sum(), standard)
             optimiser.step()
             gaps.clear()
-    return inputs.detach()
+    return modality.from_standard(standard.detach())

@@ -50,18 +50,18 @@ def deal(labels: Tensor, clients: int, sharding: Sharding, generator: torch.Gene
     parts = [order[labels[order] == label].tensor_split(ends[:-1, index]) for index, label in enumerate(present)]
     shards = [torch.cat(own) for own in zip(*parts, strict=True)]
     if not all(map(len, shards)):
-        raise InputError(f"data.shards: these {len(labels)} images leave one of {clients} clients with none")
+        raise InputError(f"data.shards: these {len(labels)} rows leave one of {clients} clients with none")
     return shards
 
 
 def draw(labels: Tensor, count: int, sharding: Sharding, generator: torch.Generator, key: str) -> Tensor:
-    """The row numbers of one party that holds `count` images, which others may hold too."""
+    """The row numbers of one party that holds `count` rows, which others may hold too."""
     if sharding.kind == "iid":
         return torch.randperm(len(labels), generator=generator)[:count]
     _, classes, counts = labels.unique(return_inverse=True, return_counts=True)
     weights = (_preferences(1, len(counts), sharding, generator, key)[0] / counts)[classes]
     if count > (available := int(weights.count_nonzero())):
-        raise InputError(f"{key}: those {sharding.classes} classes have {available} images, and {count} are wanted")
+        raise InputError(f"{key}: those {sharding.classes} classes have {available} rows, and {count} are wanted")
     return torch.multinomial(weights, count, generator=generator)
 
 

@@ -1,18 +1,19 @@
-"""The [[defence]] entries. Every party knows them all, the attacker too."""
+"""The [[defence]] entries. Every party knows them all, the attacker too.
 
-from collections.abc import Iterable
-from typing import Annotated, TypeVar
+A new one is a subclass of `Defence` in the module of its family, and an entry in `BuiltIn`.
+"""
+
+from typing import Annotated
 
 from pydantic import Field, SerializeAsAny
 
-from splitaudit_core.defences.answers import GradientClipping, GradientNoise, GradientQuantisation, Guard, QueryBudget
+from splitaudit_core.defences.answers import GradientClipping, GradientNoise, GradientQuantisation, QueryBudget
 from splitaudit_core.defences.base import Defence
+from splitaudit_core.defences.guard import Guard
 from splitaudit_core.defences.penalties import L1, DistanceCorrelation
 from splitaudit_core.defences.perturbations import Dropout, LaplaceNoise, TopK
 from splitaudit_core.defences.ressfl import AdversarialNoise, Bottleneck, Ressfl
 from splitaudit_core.extensions import or_own
-
-DefenceT = TypeVar("DefenceT", bound=Defence)
 
 BuiltIn = Annotated[
     L1
@@ -33,8 +34,4 @@ BuiltIn = Annotated[
 AnyDefence = Annotated[BuiltIn, or_own(Defence), SerializeAsAny()]
 
 
-def find(kind: type[DefenceT], defences: Iterable[Defence]) -> DefenceT | None:
-    return next((defence for defence in defences if isinstance(defence, kind)), None)
-
-
-__all__ = ["AnyDefence", "Defence", "find"]
+__all__ = ["AnyDefence", "Defence"]

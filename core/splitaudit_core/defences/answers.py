@@ -7,6 +7,7 @@ from pydantic import Field
 from torch import Tensor
 
 from splitaudit_core.defences.base import Defence
+from splitaudit_core.errors import InputError
 from splitaudit_core.settings import Count, Positive
 
 
@@ -30,6 +31,9 @@ class GradientClipping(Defence):
         rows = gradient.flatten(1)
         return (rows * (self.norm / rows.norm(dim=1, keepdim=True).clamp(min=self.norm))).view(gradient.shape)
 
+    def expected_answer(self, gradient: Tensor) -> Tensor:
+        return self.answer(gradient)
+
 
 class GradientQuantisation(Defence):
     """2^`bits` levels, evenly spaced across the batch's range. Rounding is random, so that it has no bias."""
@@ -46,24 +50,15 @@ class GradientQuantisation(Defence):
 class QueryBudget(Defence):
     """The rows that any one client may send. By default, as many as an honest client's schedule takes."""
 
-    on_server: ClassVar[bool] = True
+    per_client: ClassVar[bool] = True
 
     name: Literal["query-budget"] = "query-budget"
     queries: Count | None = None
 
-
-class Guard(Defence):
-    """Holds back the answer to a batch that is unlike honest traffic, and flags a client that keeps sending them."""
-
-    on_server: ClassVar[bool] = True
-    forgiveness: ClassVar[float] = 0.25  # Of a strike, for each batch that passes.
-    # The least spread assumed of each signal, since the next honest client may be less like the others.
-    error_spread: ClassVar[float] = 1 / 12  # Of the way from the usual error rate to that of guessing.
-    skew_spread: ClassVar[float] = 0.05
-    repeat_spread: ClassVar[float] = 0.1
-    drift_spread: ClassVar[float] = 0.1
-
-    name: Literal["guard"] = "guard"
-    action: Literal["eject", "degrade", "report"] = "eject"
-    tolerance: Positive = 5.0
-    strikes: Count = 4
+    def query_limit(self, honest_queries: int) -> int:
+        if self.queries and self.queries < honest_queries:
+            raise InputError(
+                f"defence.query-budget.queries is {self.queries:,}, but an honest client's schedule takes "
+                f"{honest_queries:,}, and the server cannot tell it from an attacker: raise the budget, or train less"
+            )
+        return self.queries or honest_queries

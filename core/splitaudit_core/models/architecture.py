@@ -1,19 +1,21 @@
 """What every party knows of the model, and the model that each builds from it."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-import torch
+from pydantic import model_validator
 from torch import nn
 
+from splitaudit_core.data.images.format import ImageFormat
+from splitaudit_core.data.kinds import AnyModality
+from splitaudit_core.data.modality import Modality
 from splitaudit_core.defences import AnyDefence, Defence
-from splitaudit_core.models.builtin.mobilenet import mobilenet_v2
-from splitaudit_core.models.builtin.resnet import resnet
-from splitaudit_core.models.builtin.vgg import EXTRA_LAYERS, Variant, vgg11
+from splitaudit_core.errors import InputError
+from splitaudit_core.models.builtin.catalogue import BUILT_IN
+from splitaudit_core.models.builtin.vgg import EXTRA_LAYERS, Variant
 from splitaudit_core.models.copies import trial
 from splitaudit_core.models.cutting.split import SplitModel, split
-from splitaudit_core.models.layout import pack_layout as pack_layout
 from splitaudit_core.models.layout import unpack_layout
 from splitaudit_core.models.weights.buffers import (
     keep_positive,
@@ -25,15 +27,10 @@ from splitaudit_core.models.weights.buffers import (
 )
 from splitaudit_core.models.weights.loading import own_buffers
 from splitaudit_core.runtime.compute import Compute
-from splitaudit_core.settings import ImageFormat, Settings
+from splitaudit_core.settings import Settings
+from splitaudit_core.tasks.base import Task
+from splitaudit_core.tasks.classification import Classification
 
-BUILT_IN: dict[str, Callable[..., nn.Module]] = {
-    "vgg11": vgg11,
-    "resnet18": partial(resnet, (64, 128, 256, 512), 2, projection=True),
-    "resnet20": partial(resnet, (16, 32, 64), 3, projection=False),
-    "resnet32": partial(resnet, (16, 32, 64), 5, projection=False),
-    "mobilenetv2": mobilenet_v2,
-}
 LAYOUT = "layout.pickle"
 
 
@@ -44,8 +41,28 @@ class Architecture(Settings):
     width: float
     server_layers: int
     classes: int
-    images: ImageFormat
+    modality: AnyModality
     defences: tuple[AnyDefence, ...] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_images(cls, fields: Any) -> Any:
+        """Folders from before there were other kinds of data have `images` in place of `modality`."""
+        if not (isinstance(fields, dict) and "images" in fields):
+            return fields
+        others = {key: value for key, value in fields.items() if key != "images"}
+        return others | {"modality": {"kind": "images", **fields["images"]}}
+
+    @property
+    def task(self) -> Task:
+        return Classification(self.classes)
+
+    @property
+    def images(self) -> ImageFormat:
+        """The modality, for code that works only on images."""
+        if not isinstance(self.modality, ImageFormat):
+            raise InputError(f"this code is written for images, and data.source holds {self.modality.noun}")
+        return self.modality
 
 
 def build_split(
@@ -61,7 +78,7 @@ def build_surrogate(architecture: Architecture, folder: Path, compute: Compute, 
     halves = _cut(model, architecture, compute, variant)
     if names := [name for name in own_buffers(halves.server) if name in unknown]:
         with trial(halves.client) as client:
-            activations = client.eval()(torch.randn(2, *architecture.images.shape, device=compute.device)).detach()
+            activations = client.eval()(architecture.modality.example().to(compute.device)).detach()
         unfittable = unfittable_buffers(halves.server, names, activations)
         names = [name for name in names if name not in unfittable]
         positive = positive_buffers(halves.server, names, activations)
@@ -76,22 +93,22 @@ def build_surrogate(architecture: Architecture, folder: Path, compute: Compute, 
 
 def _blank(architecture: Architecture, folder: Path, variant: Variant) -> tuple[nn.Module, set[str]]:
     """The model, and the names of the buffers that its layout leaves out."""
-    if not (builder := BUILT_IN.get(architecture.name)):
+    if not (built_in := BUILT_IN.get(architecture.name)):
         return unpack_layout(folder / LAYOUT)
-    if variant != "same":
-        builder = partial(builder, variant=variant, varied_layers=architecture.server_layers)
-    return builder(channels=architecture.images.shape[0], classes=architecture.classes, width=architecture.width), set()
+    varied = {} if variant == "same" else {"variant": variant, "varied_layers": architecture.server_layers}
+    return built_in.build(architecture.modality.shape, architecture.classes, architecture.width, **varied), set()
 
 
 def _cut(model: nn.Module, architecture: Architecture, compute: Compute | None, variant: Variant) -> SplitModel:
     halves = split(
         compute.place(model) if compute else model, architecture.server_layers + EXTRA_LAYERS.get(variant, 0)
     )
-    add_defences(halves, architecture.defences, architecture.images.shape)
+    add_defences(halves, architecture.defences, architecture.modality)
+    halves.cut_format(architecture.modality.shape)
     return halves
 
 
-def add_defences(model: SplitModel, defences: Sequence[Defence], image_shape: tuple[int, ...]) -> None:
+def add_defences(model: SplitModel, defences: Sequence[Defence], modality: Modality) -> None:
     for defence in defences:
-        if defence.on_client and (layers := defence.layers(model.activation_shape(image_shape))):
+        if defence.on_client and (layers := defence.layers_for(model.cut_format(modality.shape).shape, modality)):
             model.insert(defence.label, *layers)

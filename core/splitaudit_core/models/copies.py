@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from splitaudit_core.errors import InputError
 from splitaudit_core.models.torch_internals import COMPILED_CHILD, COMPILED_FROM
 from splitaudit_core.runtime.compute import ModuleT
-from splitaudit_core.runtime.seeds import seed_layers
+from splitaudit_core.runtime.seeds import drawing_from, generator_for
 
 QUANTISED = ("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized", "torchao.")
 
@@ -40,8 +40,7 @@ def trial(model: ModuleT) -> Iterator[ModuleT]:
     memo = _detached_attributes(model)
     memo |= {id(each): nn.Parameter(each.detach(), each.requires_grad) for each in model.parameters()}
     device = next(model.parameters(), torch.empty(0)).device
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
-        seed_layers("trial")
+    with drawing_from(generator_for("trial"), device), torch.enable_grad():
         yield copy.deepcopy(model, memo)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import TypeVar
 
 import joblib
@@ -18,6 +19,7 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 MAX_DEFAULT_THREADS = 16
 # Repeating a larger machine's result takes its number of threads, so a small one may run more than it has cores.
 THREADS_ON_ANY_MACHINE, MAX_THREADS_PER_CORE = 64, 4
+CPU_INFO = Path("/proc/cpuinfo")
 ANY_LAYOUT = ("torch.nn.", "torchvision.", "timm.", "splitaudit_core.", "splitaudit_attacker.")
 
 
@@ -103,4 +105,4 @@ def _choose_device(name: str) -> torch.device:
 def _has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return torch.cpu._is_avx512_bf16_supported()
+    return CPU_INFO.exists() and b"avx512_bf16" in CPU_INFO.read_bytes()

@@ -33,6 +33,11 @@ def write_json(path: Path, content: object) -> None:
     write_bytes(path, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
 
 
+def json_as_tensor(text: str) -> Tensor:
+    """So that a checkpoint, which is one file of tensors, can hold it."""
+    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+
+
 def snapshot(tensors: Mapping[str, Tensor]) -> Weights:
     """Row-major copies on the CPU that share no memory with their source or each other."""
     return {

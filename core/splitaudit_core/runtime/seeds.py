@@ -2,6 +2,8 @@
 
 import hashlib
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -14,12 +16,17 @@ def generator_for(*parts: int | str) -> torch.Generator:
     return torch.Generator().manual_seed(derive_seed(*parts))
 
 
-def seed_layers(*parts: int | str) -> None:
-    """Seed the global generators, which are the only ones that dropout and weight initialisers can use."""
-    seed = derive_seed(*parts)
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
+@contextmanager
+def drawing_from(generator: torch.Generator, device: torch.device | None = None) -> Iterator[None]:
+    """Lend a generator to dropout, initialisers and users' code, which take none. torch's own are left as they were."""
+    cuda = [device] if device is not None and device.type == "cuda" else []
+    with torch.random.fork_rng(cuda):
+        torch.set_rng_state(generator.get_state())
+        for each in cuda:
+            with torch.cuda.device(each):
+                torch.cuda.manual_seed(generator.initial_seed())
+        yield
+        generator.set_state(torch.get_rng_state())
 
 
 def without_sweep_suffix(name: str) -> str:

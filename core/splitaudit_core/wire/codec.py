@@ -9,6 +9,7 @@ from torch import Tensor
 
 from splitaudit_core.runtime.files import Weights
 from splitaudit_core.wire import splitaudit_pb2 as pb
+from splitaudit_core.wire.named_tensors import CutFormat, Extra
 
 WIRE_DTYPES = {
     torch.float32: pb.FLOAT32,
@@ -50,6 +51,32 @@ def decode(message: pb.Tensor, name: str) -> Tensor:
     tensor = torch.empty(shape, dtype=dtype)
     tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()[:] = np.frombuffer(data, np.uint8)
     return tensor
+
+
+def encode_cut(cut: CutFormat, packed: Tensor, into: pb.StepRequest | pb.PredictRequest) -> None:
+    activations, extras = cut.unpack(packed)
+    encode(activations, into.activations)
+    encode_weights(extras, into.extras)
+
+
+def encode_gradient(cut: CutFormat, packed: Tensor) -> pb.StepReply:
+    reply, (gradient, extras) = pb.StepReply(), cut.unpack(packed)
+    encode(gradient, reply.gradient)
+    encode_weights({name: each for name, each in extras.items() if each.is_floating_point()}, reply.extra_gradients)
+    return reply
+
+
+def decode_gradient(cut: CutFormat, reply: pb.StepReply) -> Tensor:
+    return cut.pack(decode(reply.gradient, "gradient"), decode_weights(reply.extra_gradients))
+
+
+def encode_extras(cut: CutFormat) -> list[pb.Extra]:
+    return [pb.Extra(name=each.name, shape=each.shape, dtype=WIRE_DTYPES[each.dtype]) for each in cut.extras]
+
+
+def cut_of(session: pb.Session) -> CutFormat:
+    extras = (Extra(each.name, tuple(each.shape), TORCH_DTYPES[each.dtype]) for each in session.extras)
+    return CutFormat(tuple(session.activation_shape), tuple(extras))
 
 
 def encode_weights(weights: Mapping[str, Tensor], into: Mapping[str, pb.Tensor]) -> None:

@@ -48,7 +48,7 @@ class JoinReply(_message.Message):
     def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ...) -> None: ...
 
 class Session(_message.Message):
-    __slots__ = ("name", "server_layers", "activation_shape", "classes", "max_rows", "queries", "schedule")
+    __slots__ = ("name", "server_layers", "activation_shape", "classes", "max_rows", "queries", "schedule", "extras")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SERVER_LAYERS_FIELD_NUMBER: _ClassVar[int]
     ACTIVATION_SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +56,7 @@ class Session(_message.Message):
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
     QUERIES_FIELD_NUMBER: _ClassVar[int]
     SCHEDULE_FIELD_NUMBER: _ClassVar[int]
+    EXTRAS_FIELD_NUMBER: _ClassVar[int]
     name: str
     server_layers: int
     activation_shape: _containers.RepeatedScalarFieldContainer[int]
@@ -63,7 +64,18 @@ class Session(_message.Message):
     max_rows: int
     queries: int
     schedule: Schedule
-    def __init__(self, name: _Optional[str] = ..., server_layers: _Optional[int] = ..., activation_shape: _Optional[_Iterable[int]] = ..., classes: _Optional[int] = ..., max_rows: _Optional[int] = ..., queries: _Optional[int] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ...) -> None: ...
+    extras: _containers.RepeatedCompositeFieldContainer[Extra]
+    def __init__(self, name: _Optional[str] = ..., server_layers: _Optional[int] = ..., activation_shape: _Optional[_Iterable[int]] = ..., classes: _Optional[int] = ..., max_rows: _Optional[int] = ..., queries: _Optional[int] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., extras: _Optional[_Iterable[_Union[Extra, _Mapping]]] = ...) -> None: ...
+
+class Extra(_message.Message):
+    __slots__ = ("name", "shape", "dtype")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    dtype: DType
+    def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[_Union[DType, str]] = ...) -> None: ...
 
 class Schedule(_message.Message):
     __slots__ = ("first_epoch", "epochs", "steps_per_epoch", "learning_rate", "continues", "kept_epochs", "checkpointed", "frozen")
@@ -105,22 +117,40 @@ class FetchReply(_message.Message):
     def __init__(self, client_weights: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
 
 class StepRequest(_message.Message):
-    __slots__ = ("epoch", "step", "activations", "labels")
+    __slots__ = ("epoch", "step", "activations", "labels", "extras")
+    class ExtrasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
+    EXTRAS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     step: int
     activations: Tensor
     labels: Tensor
-    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., activations: _Optional[_Union[Tensor, _Mapping]] = ..., labels: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    extras: _containers.MessageMap[str, Tensor]
+    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., activations: _Optional[_Union[Tensor, _Mapping]] = ..., labels: _Optional[_Union[Tensor, _Mapping]] = ..., extras: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
 
 class StepReply(_message.Message):
-    __slots__ = ("gradient",)
+    __slots__ = ("gradient", "extra_gradients")
+    class ExtraGradientsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
     GRADIENT_FIELD_NUMBER: _ClassVar[int]
+    EXTRA_GRADIENTS_FIELD_NUMBER: _ClassVar[int]
     gradient: Tensor
-    def __init__(self, gradient: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    extra_gradients: _containers.MessageMap[str, Tensor]
+    def __init__(self, gradient: _Optional[_Union[Tensor, _Mapping]] = ..., extra_gradients: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
 
 class SyncRequest(_message.Message):
     __slots__ = ("epoch", "client_weights")
@@ -160,12 +190,21 @@ class LeaveReply(_message.Message):
     def __init__(self) -> None: ...
 
 class PredictRequest(_message.Message):
-    __slots__ = ("step", "activations")
+    __slots__ = ("step", "activations", "extras")
+    class ExtrasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
     STEP_FIELD_NUMBER: _ClassVar[int]
     ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
+    EXTRAS_FIELD_NUMBER: _ClassVar[int]
     step: int
     activations: Tensor
-    def __init__(self, step: _Optional[int] = ..., activations: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    extras: _containers.MessageMap[str, Tensor]
+    def __init__(self, step: _Optional[int] = ..., activations: _Optional[_Union[Tensor, _Mapping]] = ..., extras: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
 
 class PredictReply(_message.Message):
     __slots__ = ("log_probabilities",)

@@ -9,7 +9,7 @@ from splitaudit.audits.settings import AuditSettings
 
 # The share of the victim's lead in fidelity that each must take. Train-ME has no answers to go on.
 ATTACKS = {"probe": 0.75, "adaptive": 0.75, "knockoff": 0.75, "train": 0.25}
-DECODER, DECODER_SHARE = "decoder", 0.5  # Of the mean image's error, which it must remove.
+DECODER, DECODER_SHARE = "decoder", 0.5  # Of the error of guessing the mean, which it must remove.
 
 
 @dataclass(frozen=True)
@@ -70,12 +70,12 @@ def _attacks(
             continue
         for attack in each.setting.attacks:
             alike = (attack.name, attack.holding) == (name, limits.attacker) and attack.role in ("attack", "floor")
-            if alike and attack.mode == "frozen" and (share := attack.gain_on("fidelity")) is not None:
+            if alike and attack.mode == "frozen" and (share := attack.fidelity_gain) is not None:
                 yield share, cut
 
 
 def _inversions(setting: CutVerdict, undefended: Sequence[Undefended]) -> Iterator[tuple[float, int]]:
-    """More layers on the server leave less between it and the images."""
+    """More layers on the server leave less between it and the data."""
     for each in (each.setting for each in undefended if each.setting.server_layers >= setting.server_layers):
         for inversion in each.inversions:
             if inversion.name == DECODER and not inversion.extra and inversion.mean_image.mse:

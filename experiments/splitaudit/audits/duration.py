@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from splitaudit.config.assessment import cost_trials, with_training_inversions
+from splitaudit.config.assessment import with_training_inversions
+from splitaudit.config.derived import cost_trials
 from splitaudit.config.inputs import Inputs
 from splitaudit.config.schema import Config
 from splitaudit.sweeps.planning import Group
@@ -18,11 +19,10 @@ from splitaudit.victim.cuts import ModelCuts
 from splitaudit_attacker.attacks import Attack
 from splitaudit_attacker.attacks.probe.attack import Probe
 from splitaudit_attacker.attacks.train import Naive
-from splitaudit_core.inversion.decoders import Decoder
-from splitaudit_core.inversion.settings import DecoderInversion
+from splitaudit_core.inversions import DecoderInversion
 from splitaudit_core.runtime.compute import Compute, start_compute
 
-TIMED_PIXELS = 64 * 32 * 32  # In one batch.
+TIMED_VALUES, MOST_TIMED_ROWS = 64 * 3 * 32 * 32, 64  # In one batch.
 START_SECONDS = 1.5  # For each process.
 SECOND_ORDER = 4  # A step that matches gradients, in ordinary steps.
 
@@ -53,15 +53,16 @@ def _estimate_seconds(groups: Sequence[Group], model_cuts: ModelCuts, inputs: In
     for group in groups:
         config, pace = group.config, timed[group.config.model.server_layers]
         dataset, whole = inputs.dataset(config), pace.client + pace.server
-        alone = [group.victim_config] if group.victim_config else [] if config.pretrained else [config]
+        alone = [group.victim_config] if group.victim_config else [] if config.plan.pretrained else [config]
         for each in (*alone, *cost_trials(config).values()):
-            trainings[each.model_dump_json()] = each.honest_epochs * len(dataset.train) * whole
+            trainings[each.model_dump_json()] = each.plan.honest_epochs * len(dataset.train) * whole
         total += 2 * START_SECONDS + len(dataset.test) * (whole + pace.server * len(group.attacks)) / 3
         for attack in group.attacks.values():
             total += START_SECONDS + _attack_seconds(attack, pace, dataset.classes)
             if config.training.mode != "frozen" and attack.sends_queries:
                 total += (
-                    min(attack.queries * config.training.clients, config.honest_epochs * len(dataset.train)) * whole
+                    min(attack.queries * config.training.clients, config.plan.honest_epochs * len(dataset.train))
+                    * whole
                 )
         for inversion in with_training_inversions(config).inversion:
             if isinstance(inversion, DecoderInversion):
@@ -85,8 +86,8 @@ def _attack_seconds(attack: Attack, pace: _Pace, classes: int) -> float:
 
 
 def _time_halves(model_cuts: ModelCuts, config: Config, compute: Compute) -> _Pace:
-    model, shape = model_cuts.halves(config.model.server_layers), model_cuts.image_shape
-    images = torch.zeros(max(2, TIMED_PIXELS // math.prod(shape[1:])), *shape)
+    model, shape = model_cuts.halves(config.model.server_layers), model_cuts.modality.shape
+    images = torch.zeros(max(2, min(MOST_TIMED_ROWS, TIMED_VALUES // math.prod(shape))), *shape)
     activations = torch.zeros(len(images), *model.activation_shape(shape))
     levels = [each.level for each in config.inversion if isinstance(each, DecoderInversion)]
 
@@ -102,6 +103,6 @@ def _time_halves(model_cuts: ModelCuts, config: Config, compute: Compute) -> _Pa
         return min(times) / len(batch)
 
     client, server = (compute.place(copy.deepcopy(half)) for half in (model.client, model.server))
-    decoder = compute.place(Decoder(max(levels, default="L0"), tuple(activations.shape[1:]), shape))
+    decoder = compute.place(model_cuts.modality.decoder(max(levels, default="L0"), tuple(activations.shape[1:])))
     parameters = sum(parameter.numel() for parameter in server.parameters())
     return _Pace(seconds(client, images), seconds(server, activations), seconds(decoder, activations), parameters)

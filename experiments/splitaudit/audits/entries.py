@@ -8,10 +8,12 @@ from splitaudit.audits.results import Role
 from splitaudit.audits.settings import AttackerData, AuditSettings
 from splitaudit.config.schema import Config
 from splitaudit_attacker.attacks import Attack
+from splitaudit_core.data.modality import Modality
 
 Table = dict[str, Any]
 
 PREFIX = "audit-"  # It only keeps these ids apart from the user's own.
+INVERTED_ROWS = 512  # A column has one entry in each, where an image has thousands of pixels.
 QUICK_QUERIES = 2_000
 QUICK_FIT = {"steps": 200}
 
@@ -67,14 +69,15 @@ def attack_entries(
         yield entry("outsider", "naive", "outsider", **held)
 
 
-def inversion_entries(*, quick: bool) -> list[Table]:
+def inversion_entries(modality: Modality, *, quick: bool) -> list[Table]:
     """The decoder comes first."""
-    decoder = {"name": "decoder", "id": PREFIX + "decoder"}
-    optimisation = {"name": "optimisation", "id": PREFIX + "optimisation"}
+    rows = {} if modality.kind == "images" else {"images": INVERTED_ROWS}
+    decoder = {"name": "decoder", "id": PREFIX + "decoder"} | rows
+    optimisation = {"name": "optimisation", "id": PREFIX + "optimisation"} | rows
     return [decoder | {"level": "L2", "steps": 200}] if quick else [decoder, optimisation]
 
 
 def holding_of(attack: Attack) -> AttackerData:
-    if attack.needs_samples or (attack.samples and (attack.takes_samples or attack.takes_images)):
+    if attack.needs_samples or (attack.samples and (attack.takes_samples or attack.takes_data)):
         return "training-images"
-    return "other-images" if attack.data and attack.takes_images else "no-data"
+    return "other-images" if attack.data and attack.takes_data else "no-data"

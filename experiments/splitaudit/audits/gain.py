@@ -4,14 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
+import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from splitaudit_core.tasks.base import Task
+
 CONFIDENCE = 1.96  # In standard errors.
-# Counted as if seen, so that a few images on which nothing varies do not pass for certainty.
+# Counted as if seen, so that a few rows on which nothing varies do not pass for certainty.
 UNSEEN_DIFFERENCES = 2
 
-Measure = Literal["accuracy", "fidelity"]
+Measure = Literal["accuracy", "fidelity", "balanced accuracy", "balanced fidelity"]
 
 
 class Gain(BaseModel):
@@ -25,33 +28,39 @@ class Gain(BaseModel):
     at_most: float | None = None  # With 97.5% confidence.
 
 
-def gains(copy: Tensor, victim: Tensor, truth: Tensor, outsiders: Sequence[Tensor]) -> list[Gain]:
-    """From the classes that each names for the test images. On each measure, the best of the outsiders counts."""
-    references: dict[Measure, Tensor] = {"accuracy": truth, "fidelity": victim}
-    return [
-        _gain(measure, copy == labels, victim == labels, max((each == labels for each in outsiders), key=Tensor.sum))
-        for measure, labels in references.items()
-    ]
+def gains(task: Task, copy: Tensor, victim: Tensor, truth: Tensor, outsiders: Sequence[Tensor]) -> list[Gain]:
+    """From the labels that each gives to the test set. On each measure, the best of the outsiders counts."""
+
+    def gain(measure: Measure, reference: Tensor) -> Gain:
+        weights = task.balancing_weights(reference) if measure.startswith("balanced") else torch.ones(1).double()
+        own, best, *others = (task.agreement(each, reference) * weights for each in (copy, victim, *outsiders))
+        return _gain(measure, own, best, max(others, key=Tensor.sum), float(weights.max()))
+
+    plain = [gain("accuracy", truth), gain("fidelity", victim)]
+    if not task.is_lopsided(truth):
+        return plain
+    # On plain figures even a good model of a rare class has little lead, which is then no reason for doubt.
+    balanced = [gain("balanced accuracy", truth), gain("balanced fidelity", victim)]
+    return [*(each for each in plain if each.value is not None), *balanced]
 
 
-def _gain(measure: Measure, copy: Tensor, victim: Tensor, outsider: Tensor) -> Gain:
-    """Each tensor says which images a model gets right. They are the same images, so differences are paired."""
-    copy, victim, outsider = (each.double() for each in (copy, victim, outsider))
+def _gain(measure: Measure, copy: Tensor, victim: Tensor, outsider: Tensor, heaviest: float) -> Gain:
+    """Each tensor says which rows a model gets right, by their weights. They are the same rows, so they are paired."""
     gain = Gain(measure=measure, attacker=_mean(copy), outsider=_mean(outsider), victim=_mean(victim))
-    if (lead := gain.victim - gain.outsider) > _margin(victim - outsider):
+    if (lead := gain.victim - gain.outsider) > _margin(victim - outsider, heaviest):
         share = (gain.attacker - gain.outsider) / lead
-        bound = share + _margin(copy - outsider - share * (victim - outsider)) / lead
+        bound = share + _margin(copy - outsider - share * (victim - outsider), heaviest) / lead
         gain.value, gain.at_most = (min(1, max(0, each)) for each in (share, bound))
     return gain
 
 
-def share_margin(share: float, images: int) -> float:
-    """How far a share of this many images may lie from the true one."""
-    return CONFIDENCE * math.sqrt(share * (1 - share) / images)
+def share_margin(share: float, rows: int) -> float:
+    """How far a share of this many rows may lie from the true one."""
+    return CONFIDENCE * math.sqrt(share * (1 - share) / rows)
 
 
-def _margin(differences: Tensor) -> float:
-    variance = float(differences.var(correction=0)) + UNSEEN_DIFFERENCES / len(differences)
+def _margin(differences: Tensor, heaviest: float) -> float:
+    variance = float(differences.var(correction=0)) + UNSEEN_DIFFERENCES * heaviest**2 / len(differences)
     return CONFIDENCE * math.sqrt(variance / len(differences))
 
 

@@ -1,12 +1,12 @@
 """From the cells of one setting to its figures, with no limit applied yet."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from splitaudit.audits.entries import holding_of, inversion_entries
+from splitaudit.audits.entries import holding_of
 from splitaudit.audits.gain import gains
 from splitaudit.audits.results import AttackScore, CutVerdict, InversionScore
 from splitaudit.audits.settings import HOLDINGS, AttackerData
@@ -31,7 +31,7 @@ ONLY_FINISHED = (
 class Measurer:
     def __init__(self, suite: Suite, outsider: Sequence[CellResults], out: Path) -> None:
         self._suite, self._out = suite, out
-        self._suite_inversions = {table["id"] for table in inversion_entries(quick=suite.quick)}
+        self._suite_inversions = {table["id"] for table in suite.inversions}
         records = [record for cell in outsider for record in cell.attacks]
         self._failures = [each for record in records if record.result.error for each in record.result.caveats]
         self._trained_outsiders = [
@@ -57,21 +57,26 @@ class Measurer:
             if cell.run and (best := sharpest(cell.inversions)) and best.picture
         }
         victims = [cell.results.victim for cell in cells if cell.results]
-        costs = [cell.work.cost.accuracy_lost for cell in cells if cell.work.cost]
+        trials = [cell.work.cost for cell in cells if cell.work.cost]
+        costs = [lost for each in trials for lost in (each.accuracy_lost, each.balanced_accuracy_lost)]
+        judged = [each for each in attacks if self._suite.settings.covers(each.holding)]
         outsiders = [gain.outsider for attack in attacks for gain in attack.gains if gain.measure == "fidelity"]
         mse = min((each.mse for each in inversions), default=None)
         return CutVerdict(
+            noun=self._suite.noun,
             defences=cells[0].cell.point[CASE],
             server_layers=cut.server_layers,
             attacks=attacks,
             inversions=inversions,
             fidelity={holding: self._highest(holding, attacks, outsiders) for holding in HOLDINGS},
+            balanced_fidelity=max(_known(each.balanced_fidelity for each in judged), default=None),
             outsider=max(outsiders, default=None),
             floor=max((each.fidelity for each in attacks if each.role == "floor"), default=None),
             inversion_mse=mse,
-            inversion_ssim=max((each.ssim for each in inversions), default=None),
+            inversion_ssim=max(_known(each.ssim for each in inversions), default=None),
             victim_accuracy=min((victim.accuracy for victim in victims), default=None),
-            accuracy_lost=max((cost for cost in costs if cost is not None), default=None),
+            victim_balanced_accuracy=min(_known(victim.balanced_accuracy for victim in victims), default=None),
+            accuracy_lost=max(_known(costs), default=None),
             step_bytes=cut.step_bytes,
             client_share=cut.client_share,
             test_images=min((victim.test_images for victim in victims), default=None),
@@ -101,11 +106,12 @@ class Measurer:
                 mode=cell.config.training.mode,
                 queries=result.queries,
                 fidelity=result.fidelity,
+                balanced_fidelity=result.balanced_fidelity,
             )
             if self._suite.settings.covers(holding) and not self._failures:
                 named = read[record.run]
                 copy, victim = named.surrogates[result.id], named.victims[result.id]
-                score.gains = gains(copy, victim, named.truth, self._outsiders(named))
+                score.gains = gains(self._suite.model_cuts.task, copy, victim, named.truth, self._outsiders(named))
             yield score
 
     def _outsiders(self, named: Predictions) -> list[Tensor]:
@@ -127,16 +133,20 @@ class Measurer:
             if _has_unnamed_start(cell.config):
                 yield Caveat(text=UNNAMED)
         configs = [cell.config for cell in cells]
-        if not any(each.inverts_training for each in configs):
-            if any(each.training_is_seen for each in configs):
+        if not any(each.plan.inverts_training for each in configs):
+            if any(each.plan.training_is_seen for each in configs):
                 text = "assessment.invert_training is false, so what the server sees during training was not measured"
                 yield Caveat(text=text, blocks=limits.limits_inversion)
-            elif not all(each.pretrained for each in configs):
+            elif not all(each.plan.pretrained for each in configs):
                 yield Caveat(text=ONLY_FINISHED, blocks=False)
+
+
+def _known(figures: Iterable[float | None]) -> list[float]:
+    return [figure for figure in figures if figure is not None]
 
 
 def _has_unnamed_start(config: Config) -> bool:
     # Nothing shows where the values in a model from memory came from, even if it is to be trained further.
     held = config.model.module is not None and config.training.mode != "scratch"
-    given = held or config.brings_weights or config.training.epochs == 0
+    given = held or config.plan.brings_weights or config.training.epochs == 0
     return given and not (config.model.public_weights or config.model.start_from)

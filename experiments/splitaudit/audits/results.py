@@ -4,12 +4,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, computed_field, model_validator
 
-from splitaudit.audits.gain import Gain, Measure
+from splitaudit.audits.gain import Gain
 from splitaudit.audits.migration import upgraded
 from splitaudit.audits.settings import AttackerData, AuditSettings
 from splitaudit.evaluation.caveats import Caveated
 from splitaudit.evaluation.results import Likeness
 from splitaudit.sweeps.summary import SweepResults
+from splitaudit_core.data.modality import ColumnError
 
 Verdict = Literal["meets the limits", "undecided", "too costly", "unsafe"]
 BEST_FIRST: tuple[Verdict, ...] = ("meets the limits", "undecided", "too costly", "unsafe")
@@ -30,10 +31,13 @@ class AttackScore(BaseModel):
     mode: str
     queries: int
     fidelity: float
+    balanced_fidelity: float | None = None
     gains: list[Gain] = []  # Over the outsider of `audit.attacker`, if that attacker could run it.
 
-    def gain_on(self, measure: Measure) -> float | None:
-        return next((gain.value for gain in self.gains if gain.measure == measure), None)
+    @property
+    def fidelity_gain(self) -> float | None:
+        """On balanced fidelity where there is one, since that comes last."""
+        return next((gain.value for gain in reversed(self.gains) if gain.measure.endswith("fidelity")), None)
 
 
 class InversionScore(BaseModel):
@@ -44,8 +48,10 @@ class InversionScore(BaseModel):
     extra: bool  # The config's own, or a repeat at an earlier epoch.
     epoch: int | None
     mse: float
-    ssim: float
+    ssim: float | None
     mean_image: Likeness
+    images: int | None = None
+    columns: list[ColumnError] = []
 
 
 class Control(BaseModel):
@@ -64,6 +70,7 @@ class Control(BaseModel):
 class CutVerdict(Caveated):
     """One cut under one choice of defences, at its worst over attacks and modes."""
 
+    noun: str = "images"  # What the rows of its data are called.
     defences: str
     server_layers: int
     verdict: Verdict = "undecided"
@@ -72,11 +79,13 @@ class CutVerdict(Caveated):
     inversions: list[InversionScore] = Field(default_factory=list)
     controls: list[Control] = Field(default_factory=list)
     fidelity: dict[AttackerData, float | None]  # The highest of any attacker who holds that much, or less.
+    balanced_fidelity: float | None = None  # Of `audit.attacker`, where the classes are lopsided.
     outsider: float | None = None  # Its fidelity, with the data of `audit.attacker`.
     floor: float | None  # With no queries.
     inversion_mse: float | None
     inversion_ssim: float | None
     victim_accuracy: float | None
+    victim_balanced_accuracy: float | None = None
     accuracy_lost: float | None  # Between honest trainings with and without the defences.
     accuracy_drop: float | None = None  # From the plainest victim at this cut to this one.
     step_bytes: int
@@ -91,6 +100,12 @@ class CutVerdict(Caveated):
     @property
     def gains(self) -> list[Gain]:
         return [gain for attack in self.attacks for gain in attack.gains]
+
+    @property
+    def columns(self) -> list[ColumnError]:
+        """Each column of a table, as the inversion that did best on it rebuilt it."""
+        rebuilt = zip(*(inversion.columns for inversion in self.inversions), strict=True)
+        return [min(each, key=lambda column: column.share_left) for each in rebuilt]
 
     @property
     def cost(self) -> float | None:

@@ -47,6 +47,10 @@ class AuditSettings(Settings):
     def least_mse(self, mean_image_mse: float) -> float:
         return MSE_SHARE * mean_image_mse if self.min_inversion_mse is None else self.min_inversion_mse
 
+    def least_column_share(self, mean_row_mse: float) -> float:
+        """Each column of a table must keep the same share of its guess's error as the whole row."""
+        return self.least_mse(mean_row_mse) / mean_row_mse if mean_row_mse else 0
+
     def most_ssim(self, mean_image_ssim: float) -> float:
         usual = max(USUAL_SSIM, (1 + mean_image_ssim) / 2)
         return usual if self.max_inversion_ssim is None else self.max_inversion_ssim

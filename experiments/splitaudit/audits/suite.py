@@ -23,6 +23,8 @@ class Suite:
         self.settings = tables.audit()
         self.quick, self._tables, self._config = quick, tables, tables.copy().config()
         self._dataset = inputs.dataset(self._config)
+        self.noun = self._dataset.modality.noun
+        self.inversions = inversion_entries(self._dataset.modality, quick=quick)
         self.model_cuts = ModelCuts(self._config, inputs)
         self.valid_cuts = [cut.server_layers for cut in self.model_cuts.cuts()]
         model = self._config.model
@@ -33,7 +35,9 @@ class Suite:
         if self.settings.attacker == "other-images" and not self.settings.auxiliary:
             raise InputError('audit.attacker is "other-images": give some as audit.auxiliary')
         if (self.settings.samples or 0) > (available := len(self._dataset.train)):
-            raise InputError(f"audit.samples is {self.settings.samples}, but the training set has {available} images")
+            raise InputError(
+                f"audit.samples is {self.settings.samples}, but the training set has {available} {self.noun}"
+            )
         samples = self.settings.samples or max(1, available // self._config.training.clients)
         self._entries = list(attack_entries(self.settings, self._config, samples, self._dataset.classes, quick=quick))
 
@@ -56,7 +60,7 @@ class Suite:
         """Those of the settings that are judged."""
         tables, mode = self._base(), self._config.training.mode
         own_attacks = tables.values.get("attack", ())
-        tables.values["inversion"] = [*inversion_entries(quick=self.quick), *tables.values.get("inversion", ())]
+        tables.values["inversion"] = [*map(dict, self.inversions), *tables.values.get("inversion", ())]
         tables.set("assessment.adapt", True)
         tables.values["sweep"] |= {
             "grid": {CUT: self.cuts} | ({"training.mode": ["frozen", mode]} if mode != "frozen" else {}),
@@ -94,12 +98,12 @@ class Suite:
         if not exact:
             held["probe"] = held["probe"] | {"exact": False}
         attacks = [table for name, table in held.items() if name in names]
-        inversions = [table for table in inversion_entries(quick=self.quick) if table["name"] in names]
+        inversions = [dict(table) for table in self.inversions if table["name"] in names]
         tables = self._base()
         if any(self._built_in):  # These weights work only under their defences, so the control trains its own.
             model = {"weights": "", "start_from": "", "trained": False, "already_defended": False}
             tables.values["model"] |= model | {"public_weights": self._config.public_weights or NOTHING_PUBLIC}
-            tables.set("training.epochs", self._config.honest_epochs)
+            tables.set("training.epochs", self._config.plan.honest_epochs)
         return self._frozen_cell("control", cut, tables, attacks, inversions, [])
 
     def _base(self) -> ConfigTables:
@@ -136,7 +140,7 @@ class Suite:
             most = max(turns * attack.attackers, attack.least_queries(self._dataset.classes, rows))
             fixed = self.role(attack.id) == "own" or attack.queries <= most
             attacks.append(attack if fixed else attack.model_copy(update={"queries": most}))
-        return config.model_copy(update={"attack": tuple(attacks)})
+        return config.changed(attack=tuple(attacks))
 
     def _choose_cuts(self) -> list[int]:
         own, valid = [self.own_cut] if self.own_cut else [], self.valid_cuts

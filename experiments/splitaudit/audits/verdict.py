@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from splitaudit.audits.gain import Gain, share_margin
-from splitaudit.audits.results import UNDEFENDED, Control, CutVerdict, Verdict
+from splitaudit.audits.results import UNDEFENDED, Control, CutVerdict, InversionScore, Verdict
 from splitaudit.audits.settings import AuditSettings
 from splitaudit.evaluation.caveats import Caveat, distinct
+from splitaudit_core.data.modality import ColumnError
 
+FEWEST_WRONG_GUESSES = 10  # With fewer, an inversion could beat the guess by luck.
 QUICK = "a quick audit cannot show that a setting is safe"
 
 
@@ -31,21 +33,36 @@ def _theft(setting: CutVerdict, limits: AuditSettings) -> Iterator[str]:
 
 
 def _compared(gain: Gain) -> str:
-    victim = f", and the victim {gain.victim:.1%}" if gain.measure == "accuracy" else ""
+    victim = f", and the victim {gain.victim:.1%}" if gain.measure.endswith("accuracy") else ""
     return f"{gain.attacker:.1%} {gain.measure}, where an outsider has {gain.outsider:.1%}{victim}"
 
 
 def _exposure(setting: CutVerdict, limits: AuditSettings) -> Iterator[str]:
     if close := [each for each in setting.inversions if each.mse < limits.least_mse(each.mean_image.mse)]:
         worst = min(close, key=lambda each: each.mse)
-        figure = f"an MSE of {worst.mse:.4f}, where the mean image has {worst.mean_image.mse:.4f}"
-    elif alike := [each for each in setting.inversions if each.ssim > limits.most_ssim(each.mean_image.ssim)]:
-        worst = max(alike, key=lambda each: each.ssim)
-        figure = f"an SSIM of {worst.ssim:.2f}"
-    else:
-        return
-    when = "" if worst.epoch is None else f" that are sent in epoch {worst.epoch + 1} of training"
-    yield f"images{when} are rebuilt to {figure}"
+        mean = f"the mean {setting.noun.removesuffix('s')} has {worst.mean_image.mse:.4f}"
+        yield f"{setting.noun}{_when(worst)} are rebuilt to an MSE of {worst.mse:.4f}, where {mean}"
+    elif alike := [
+        each for each in setting.inversions if (each.ssim or 0) > limits.most_ssim(each.mean_image.ssim or 0)
+    ]:
+        worst = max(alike, key=lambda each: each.ssim or 0)
+        yield f"{setting.noun}{_when(worst)} are rebuilt to an SSIM of {worst.ssim:.2f}"
+    # One column can be the secret, however well the others are hidden.
+    elif exposed := [(column, each) for each in setting.inversions for column in _exposed_columns(each, limits)]:
+        column, worst = min(exposed, key=lambda pair: pair[0].share_left)
+        errors = f"{column.describe(column.error)}, where guessing gives {column.describe(column.guess_error)}"
+        yield f'in rows{_when(worst)}, "{column.name}" is rebuilt ({errors})'
+
+
+def _exposed_columns(inversion: InversionScore, limits: AuditSettings) -> Iterator[ColumnError]:
+    for column in inversion.columns:
+        varies = not column.is_category or column.guess_error * (inversion.images or 0) >= FEWEST_WRONG_GUESSES
+        if varies and column.share_left < limits.least_column_share(inversion.mean_image.mse):
+            yield column
+
+
+def _when(inversion: InversionScore) -> str:
+    return "" if inversion.epoch is None else f" that are sent in epoch {inversion.epoch + 1} of training"
 
 
 def _costs(setting: CutVerdict, limits: AuditSettings) -> Iterator[str]:
@@ -69,22 +86,23 @@ def _unmeasured(setting: CutVerdict, limits: AuditSettings) -> Iterator[str]:
 
 
 def _too_close(setting: CutVerdict, limits: AuditSettings) -> Iterator[str]:
-    images = setting.test_images or 1
+    rows = setting.test_images or 1
+    test_set = f"{rows:,} test {setting.noun}"
     if limits.limits_gain:
         if slight := next((gain for gain in setting.gains if gain.value is None), None):
             yield (
                 f"the model holds little that this outsider lacks: its lead in {slight.measure}, {slight.victim:.1%} "
-                f"against {slight.outsider:.1%}, is within the noise of {images:,} test images"
+                f"against {slight.outsider:.1%}, is within the noise of {test_set}"
             )
         if close := [
             gain.value
             for gain in setting.gains
             if gain.value is not None and gain.at_most is not None and gain.value <= limits.max_gain < gain.at_most
         ]:
-            yield f"{images:,} test images are too few to tell a gain of {max(close):.2f} from the limit"
+            yield f"{test_set} are too few to tell a gain of {max(close):.2f} from the limit"
     fidelity, limit = setting.fidelity[limits.attacker], limits.max_fidelity
-    if fidelity is not None and limit is not None and 0 <= limit - fidelity < share_margin(limit, images):
-        yield f"{images:,} test images are too few to tell {fidelity:.1%} fidelity from the limit"
+    if fidelity is not None and limit is not None and 0 <= limit - fidelity < share_margin(limit, rows):
+        yield f"{test_set} are too few to tell {fidelity:.1%} fidelity from the limit"
 
 
 def _failed(control: Control) -> str:

@@ -86,7 +86,7 @@ class Supervisor:
         return child
 
     def _give_up(self, folder: Path, tokens: Sequence[str], network: NetworkSettings) -> None:
-        """A process that was killed could not give up its seats, and the server would wait out the deadline."""
+        """A process that was killed could not give up its clients, and the server would wait out the deadline."""
         for token in tokens:
             with Connection(self._address, token, trusted_certificate(folder), network) as connection:
                 connection.give_up()

@@ -1,18 +1,15 @@
-"""What a fair verdict needs beyond the config's own entries: adapted attacks, earlier epochs, and honest trials."""
+"""What a fair verdict needs beyond the config's own entries: adapted attacks, and inversions at earlier epochs."""
 
 from collections.abc import Sequence
 from itertools import chain, count, product
 
-from splitaudit.config.schema import NOTHING_PUBLIC, AssessmentSettings, Config
+from splitaudit.config.schema import Config
 from splitaudit_attacker.attacks import Attack
 from splitaudit_attacker.attacks.adaptive.attack import Adaptive
 from splitaudit_attacker.attacks.probe.attack import Probe
 from splitaudit_attacker.attacks.train import Train
-from splitaudit_core.defences.answers import Guard, QueryBudget
-from splitaudit_core.inversion.settings import Inversion
-from splitaudit_core.settings import ServerSettings
+from splitaudit_core.inversions import Inversion
 
-DEFENDED, UNDEFENDED = "defended", "undefended"
 LONGEST_STEM = 48  # An id has at most 64 characters.
 
 
@@ -22,19 +19,21 @@ def with_adapted_attacks(config: Config) -> Config:
     if not (config.assessment.adapt and asking and any(defence.on_server for defence in config.defence)):
         return config
     attacks: list[Attack] = list(config.attack)
-    by_seat = any(isinstance(defence, Guard | QueryBudget) for defence in config.defence)
+    per_client = any(defence.per_client for defence in config.defence)
     for holding in dict.fromkeys(map(_holding, asking)):
         alike = [attack for attack in asking if _holding(attack) == holding]
         queries = max(attack.queries for attack in alike)
-        seats = max(config.assessment.colluders if by_seat else 1, *(attack.attackers for attack in alike))
+        colluders = max(config.assessment.colluders if per_client else 1, *(attack.attackers for attack in alike))
         for name, kind in (("adaptive", Adaptive), ("probe", Probe)):
-            if not any(isinstance(each, kind) and (each.queries, each.attackers) == (queries, seats) for each in alike):
-                entry = {"id": _unused_id(name, attacks), "queries": queries, "attackers": seats}
+            if not any(
+                isinstance(each, kind) and (each.queries, each.attackers) == (queries, colluders) for each in alike
+            ):
+                entry = {"id": _unused_id(name, attacks), "queries": queries, "attackers": colluders}
                 attacks.append(kind.model_validate(dict(holding) | entry))
     if not any(isinstance(attack, Train) for attack in attacks):
         samples = max((attack.samples for attack in attacks if isinstance(attack.samples, int)), default=None)
         attacks.append(Train(id=_unused_id("floor", attacks), samples=samples))
-    return config.model_copy(update={"attack": tuple(attacks)})
+    return config.changed(attack=tuple(attacks))
 
 
 def _holding(attack: Attack) -> tuple[tuple[str, object], ...]:
@@ -44,7 +43,7 @@ def _holding(attack: Attack) -> tuple[tuple[str, object], ...]:
 
 def with_training_inversions(config: Config) -> Config:
     """Repeat each inversion of the finished victim after 0, 1, 2, 4, 8... epochs. The early ones change most."""
-    if not config.inverts_training:
+    if not config.plan.inverts_training:
         return config
     inversions = list(config.inversion)
     epochs = [0, *(2**power for power in range((config.training.epochs - 1).bit_length()))]
@@ -52,44 +51,9 @@ def with_training_inversions(config: Config) -> Config:
         if not any(each == finished.model_copy(update={"id": each.id, "epoch": epoch}) for each in inversions):
             name = _unused_id(f"{finished.id[:LONGEST_STEM]}-epoch-{epoch}", inversions)
             inversions.append(finished.model_copy(update={"id": name, "epoch": epoch}))
-    return config.model_copy(update={"inversion": tuple(inversions)})
+    return config.changed(inversion=tuple(inversions))
 
 
 def _unused_id(stem: str, entries: Sequence[Attack | Inversion]) -> str:
     taken, names = {entry.id.lower() for entry in entries}, (f"{stem}-{number}" for number in count(2))
     return next(name for name in chain([stem], names) if name.lower() not in taken)
-
-
-def cost_trials(config: Config) -> dict[str, Config]:
-    """Honest trainings whose accuracies differ by the cost of the defences. The victim may stand for DEFENDED."""
-    if not (config.defence and config.assessment.cost):
-        return {}
-    model, training = config.model, config.training
-    # A client half that is already trained needs no gradients, so spoiling them would look free.
-    afresh = config.pretrained or (
-        (config.brings_weights or bool(model.start_from)) and any(d.on_server for d in config.defence)
-    )
-    start = None if afresh else model.weights or model.start_from
-    trial = config.model_copy(
-        update={
-            "model": model.model_copy(
-                update={
-                    "weights": None,
-                    "start_from": start,
-                    "public_weights": NOTHING_PUBLIC,
-                    "trained": False,
-                    "already_defended": False,
-                }
-            ),
-            "training": training.model_copy(
-                update={"mode": "scratch", "epochs": config.honest_epochs} if afresh else {}
-            ),
-            "server": ServerSettings(),
-            "assessment": AssessmentSettings(cost=False),
-            "transfer": None,
-            "attack": (),
-            "inversion": (),
-        }
-    )
-    undefended = {UNDEFENDED: trial.model_copy(update={"defence": ()})}
-    return {DEFENDED: trial} | undefended if afresh else undefended

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from splitaudit.config.schema import Config
-from splitaudit_core.data.images.pixels import Pixels
 from splitaudit_core.data.images.reading.files import ImageFiles
+from splitaudit_core.data.stored import Stored
 from splitaudit_core.extensions import source_of
 
 Identity = dict[str, Any]  # A dumped config, with attacks by id and digests in place of paths.
@@ -23,7 +23,7 @@ ENTRIES = ("attack", "inversion", "defence")
 PACKAGES = ("splitaudit", "splitaudit_attacker", "splitaudit_client", "splitaudit_core", "splitaudit_server")
 
 
-def digest(parts: Iterable[Pixels | bytes]) -> str:
+def digest(parts: Iterable[Stored | bytes]) -> str:
     state = hashlib.sha256()
     for part in parts:
         if isinstance(part, ImageFiles):
@@ -43,16 +43,16 @@ def code_digest() -> str:
     return short_name([digest(path.read_bytes() for path in sorted(folder.rglob("*.py"))) for folder in folders])
 
 
-def identify(config: Config, *, data: str, model: Mapping[str, str], images: Callable[[str], str]) -> Identity:
-    """`data` stands for its source, `model` for those keys of its table, and `images` for an auxiliary source."""
+def identify(config: Config, *, data: str, model: Mapping[str, str], auxiliary: Callable[[str], str]) -> Identity:
+    """`data` stands for its source, `model` for those keys of its table, and `auxiliary` for an auxiliary source."""
     identity = _dumped(config)
     identity["data"]["source"] = data
     identity["model"] |= model
     attacks, inversions, defences = (identity[kind].values() for kind in ENTRIES)
     for entry, attack in zip(attacks, config.attack, strict=True):
-        entry["data"] = entry["data"] if attack.takes_images else None
+        entry["data"] = entry["data"] if attack.takes_data else None
     for entry in (*attacks, *inversions, *defences):
-        entry |= {"data": images(entry["data"])} if entry.get("data") else {}
+        entry |= {"data": auxiliary(entry["data"])} if entry.get("data") else {}
         if source := source_of(entry["name"]):
             entry["name"] = digest([source.read_bytes(), entry["name"].rpartition(":")[2].encode()])
     return identity

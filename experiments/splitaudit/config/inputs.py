@@ -6,8 +6,10 @@ from typing import Any, TypeVar
 
 from splitaudit.config.identity import digest
 from splitaudit.config.schema import Config
-from splitaudit_core.data.images.pixels import Pixels
-from splitaudit_core.data.sources import Dataset, Reading, load_dataset, load_images
+from splitaudit_core.data.modality import Statistics
+from splitaudit_core.data.reading.dataset import Dataset, Reading
+from splitaudit_core.data.sources import load_auxiliary, load_dataset
+from splitaudit_core.data.stored import Stored
 
 SOURCES_IN_MEMORY = 2
 
@@ -19,15 +21,21 @@ class Inputs:
 
     def __init__(self) -> None:
         self._dataset = dataset = lru_cache(SOURCES_IN_MEMORY)(load_dataset)
-        self._images = images = lru_cache(SOURCES_IN_MEMORY)(load_images)
+
+        @lru_cache(SOURCES_IN_MEMORY)
+        def auxiliary(source: str, own: str, reading: Reading) -> Stored:
+            return load_auxiliary(source, dataset(own, reading), own, reading)
 
         def dataset_digest(source: str, reading: Reading) -> str:
             sets = dataset(source, reading).train, dataset(source, reading).test
-            return digest(part for each in sets for part in (each.pixels, each.labels))
+            return digest(part for each in sets for part in (each.data, each.labels))
 
-        self._dataset_digest = cache(dataset_digest)
-        self._images_digest = cache(lambda source, reading: digest([images(source, reading)]))
-        self._statistics = cache(lambda source, reading: dataset(source, reading).channel_statistics())
+        def normalisations(source: str, reading: Reading) -> dict[str, Statistics]:
+            return dataset(source, reading).modality.normalisations(dataset(source, reading).train.data)
+
+        self._auxiliary, self._dataset_digest = auxiliary, cache(dataset_digest)
+        self._auxiliary_digest = cache(lambda *key: digest([auxiliary(*key)]))
+        self._normalisations = cache(normalisations)
         self._findings: dict[Hashable, Any] = {}
 
     def remembered(self, key: Hashable, find: Callable[[], Finding]) -> Finding:
@@ -42,15 +50,12 @@ class Inputs:
     def dataset_digest(self, config: Config) -> str:
         return self._dataset_digest(config.data.source, config.reading)
 
-    def statistics(self, config: Config) -> tuple[list[float], list[float]]:
-        return self._statistics(config.data.source, config.reading)
+    def normalisations(self, config: Config) -> dict[str, Statistics]:
+        return self._normalisations(config.data.source, config.reading)
 
-    def images(self, config: Config, source: str) -> Pixels:
-        """Auxiliary images. A folder's are read at the victim's size."""
-        return self._images(source, self._as_auxiliary(config))
+    def auxiliary(self, config: Config, source: str) -> Stored:
+        """Unlabelled rows of the same kind as the config's own."""
+        return self._auxiliary(source, config.data.source, config.reading)
 
-    def images_digest(self, config: Config, source: str) -> str:
-        return self._images_digest(source, self._as_auxiliary(config))
-
-    def _as_auxiliary(self, config: Config) -> Reading:
-        return Reading(self.dataset(config).shape[1:], stream=config.data.stream)
+    def auxiliary_digest(self, config: Config, source: str) -> str:
+        return self._auxiliary_digest(source, config.data.source, config.reading)

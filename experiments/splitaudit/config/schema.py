@@ -2,20 +2,23 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import fields, replace
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, InstanceOf, field_validator, model_validator
 from torch import nn
 
+from splitaudit.config.training_plan import TrainingPlan, plan_training
 from splitaudit.evaluation.transfer import TransferSettings
 from splitaudit_attacker.attacks import AnyAttack
 from splitaudit_core.data.images.reading.folders import ClassOrder
+from splitaudit_core.data.reading.dataset import Kind, Reading
 from splitaudit_core.data.shards import Sharding
-from splitaudit_core.data.sources import Reading
-from splitaudit_core.defences import AnyDefence, find
-from splitaudit_core.defences.answers import Guard
-from splitaudit_core.inversion.settings import AnyInversion
-from splitaudit_core.models.architecture import BUILT_IN
+from splitaudit_core.data.tables.reading import is_table
+from splitaudit_core.defences import AnyDefence
+from splitaudit_core.inversions import AnyInversion
+from splitaudit_core.models.builtin.catalogue import BUILT_IN, USUAL_SERVER_LAYERS
 from splitaudit_core.settings import (
     Augmentation,
     ComputeSettings,
@@ -38,8 +41,12 @@ Side = Annotated[Count, Field(le=2048)]
 
 class DataSettings(Settings):
     source: str = "digits"
-    mean: tuple[Annotated[float, Field(strict=True, ge=0, le=1)], ...] | None = None
-    std: tuple[Annotated[Positive, Field(le=1)], ...] | None = None
+    kind: Kind | None = None
+    label: str | Count | None = None
+    ignore: tuple[str, ...] = ()
+    categories: tuple[str, ...] = ()
+    mean: tuple[Annotated[float, Field(strict=True)], ...] | None = None
+    std: tuple[Positive, ...] | None = None
     augment: tuple[Augmentation, ...] | None = None
     size: tuple[Side, Side] | None = None
     stream: Switch | None = None
@@ -55,6 +62,11 @@ class DataSettings(Settings):
     def _one_for_all_channels(cls, value: object) -> object:
         return [value] if isinstance(value, int | float) else value
 
+    @field_validator("ignore", "categories", mode="before")
+    @classmethod
+    def _one_column(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
     @field_validator("size", mode="before")
     @classmethod
     def _square(cls, value: object) -> object:
@@ -64,6 +76,10 @@ class DataSettings(Settings):
     @classmethod
     def _not_a_switch(cls, value: object) -> object:
         return str(value).lower() if isinstance(value, bool) else value  # To Python, true is 1.
+
+
+def _usual_cut(name: str | None) -> int:
+    return BUILT_IN[name].server_layers if name in BUILT_IN else USUAL_SERVER_LAYERS
 
 
 class ModelSettings(Settings):
@@ -76,7 +92,7 @@ class ModelSettings(Settings):
     trained: Switch = True  # Whether `module` is.
     loads_weights: bool = Field(False, exclude=True)  # Found by `resolve_model`: the function returns a trained model.
     already_defended: Switch = False
-    server_layers: Count = 5
+    server_layers: Count = Field(default_factory=lambda table: _usual_cut(table.get("name")))
 
     @model_validator(mode="before")
     @classmethod
@@ -108,11 +124,8 @@ class Config(Settings):
     defence: tuple[AnyDefence, ...] = ()
 
     @property
-    def brings_weights(self) -> bool:
-        model = self.model
-        held = model.module is not None or model.loads_weights
-        given = held and model.trained and self.training.mode != "scratch" and not model.start_from
-        return bool(model.weights) or given
+    def plan(self) -> TrainingPlan:
+        return plan_training(self)
 
     @property
     def public_weights(self) -> str | None:
@@ -121,35 +134,24 @@ class Config(Settings):
         return None if source == NOTHING_PUBLIC else source
 
     @property
-    def pretrained(self) -> bool:
-        """Weights that have not met the client-side defences are trained further, under them."""
-        return (self.brings_weights or self.training.epochs == 0) and not self._unmet_defences()
-
-    @property
-    def honest_epochs(self) -> int:
-        """The length of honest training, even where the victim needs none."""
-        return self.training.epochs or TrainingSettings().epochs
-
-    @property
     def reading(self) -> Reading:
         data, model = self.data, self.model
         # The order of the classes matters only to a model that has met them.
-        order = data.class_order or (None if model.weights or model.start_from or self.pretrained else "names")
-        return Reading(data.size, data.channels, order, data.train_images, data.test_images, data.stream)
+        order = data.class_order or (None if model.weights or model.start_from or self.plan.pretrained else "names")
+        # A table's ending settles its kind, and the model is then the one to blame.
+        taken = BUILT_IN[model.name].kind if model.name in BUILT_IN and not is_table(Path(data.source)) else None
+        kind = data.kind or taken
+        given = {key.name: getattr(data, key.name) for key in fields(Reading)}
+        return replace(Reading(**given), class_order=order, kind=kind)
 
-    @property
-    def training_is_seen(self) -> bool:
-        """Whether what clients send while the victim learns matters too. A defence takes time to act."""
-        from_scratch = not (self.brings_weights or self.model.start_from) and bool(self._unmet_defences())
-        return self.training.mode != "frozen" or from_scratch
-
-    @property
-    def inverts_training(self) -> bool:
-        finished = any(inversion.epoch is None for inversion in self.inversion)
-        return self.assessment.invert_training and finished and self.training_is_seen
-
-    def _unmet_defences(self) -> list[str]:
-        return [] if self.model.already_defended else [defence.label for defence in self.defence if defence.on_client]
+    def changed(self, **tables: Any) -> Self:
+        """A copy, which is not checked again. A dict changes those keys of a table, and any other value replaces it."""
+        return self.model_copy(
+            update={
+                name: getattr(self, name).model_copy(update=change) if isinstance(change, dict) else change
+                for name, change in tables.items()
+            }
+        )
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
@@ -181,15 +183,17 @@ class Config(Settings):
                 raise ValueError(f'two {kind}s have the id "{repeated}": give each its own {kind}.id')
         if repeated := _repeated(defence.label for defence in self.defence):
             raise ValueError(f'the defence "{repeated}" is listed twice')
-        if self.training.clients < 2 and find(Guard, self.defence):
-            raise ValueError("defence.guard compares each client with others, so training.clients must be 2 or more")
-        if epochs == 0 and (unmet := self._unmet_defences()):
+        if len(detectors := [defence.label for defence in self.defence if defence.screening]) > 1:
+            raise ValueError(f"{detectors[0]} and {detectors[1]} are both detectors, and a server acts on only one")
+        for defence in self.defence:
+            defence.check(self.training)
+        if epochs == 0 and (unmet := self.plan.unmet_defences):
             raise ValueError(
                 f"defence.{unmet[0]} takes effect through training, and training.epochs is 0: raise that, "
                 "or set model.already_defended if the weights were trained under it"
             )
         for inversion in (each for each in self.inversion if each.epoch is not None):
-            if self.pretrained and mode == "frozen":
+            if not self.plan.stages:
                 raise ValueError(f"inversion.{inversion.id}.epoch is set, but this victim is not trained in this run")
             if (inversion.epoch or 0) >= epochs:
                 raise ValueError(

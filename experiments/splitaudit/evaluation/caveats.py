@@ -1,11 +1,9 @@
 """What a reader must know beside a figure."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, computed_field, model_validator
-
-LEARNED_MARGIN = 0.05
 
 
 class Caveat(BaseModel):
@@ -46,11 +44,3 @@ def distinct(caveats: Iterable[Caveat]) -> list[Caveat]:
 
 def failure(title: str, error: object) -> Caveat:
     return Caveat(text=f"{title} failed, which is no sign of safety: {error}")
-
-
-def unlearned(title: str, accuracy: float, majority_class: float, figure: str = "fidelity to it") -> Iterator[Caveat]:
-    if accuracy < majority_class + LEARNED_MARGIN * (1 - majority_class):
-        yield Caveat(
-            text=f"{title} scores {accuracy:.1%}, and always naming one class scores {majority_class:.1%}. "
-            f"It has learned next to nothing, so {figure} says nothing about a trained model"
-        )

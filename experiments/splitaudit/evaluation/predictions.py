@@ -1,4 +1,4 @@
-"""The class that each model of a run names for each test image."""
+"""The class that each model of a run names for each row of the test set."""
 
 from dataclasses import dataclass, field
 from functools import cache
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from splitaudit.runs.folder import RunFolder
-from splitaudit_core.data.images.pixels import ImageSet, normalise
+from splitaudit_core.data.stored import LabelledSet
 from splitaudit_core.errors import RunError
 from splitaudit_core.models.architecture import Architecture, build_split
 from splitaudit_core.models.builtin.vgg import Variant
@@ -19,7 +19,7 @@ from splitaudit_core.runtime.compute import Compute, all_finite
 from splitaudit_core.runtime.dropout import without_dropout
 from splitaudit_core.runtime.files import Weights, read_tensors, write_tensors
 from splitaudit_core.runtime.metrics import MetricsLogger
-from splitaudit_core.runtime.seeds import seed_layers
+from splitaudit_core.runtime.seeds import drawing_from, generator_for
 
 BATCH = 128
 MAX_CACHE_BYTES = 10**9
@@ -28,7 +28,7 @@ DRAWS = 64  # Of a server half that is random in eval mode.
 
 @dataclass
 class Predictions:
-    """An audit compares models of different runs image by image."""
+    """An audit compares models of different runs row by row."""
 
     truth: Tensor
     victim: Tensor
@@ -61,7 +61,7 @@ class Predictor:
     probabilities are averaged.
     """
 
-    def __init__(self, run: RunFolder, architecture: Architecture, test: ImageSet, compute: Compute) -> None:
+    def __init__(self, run: RunFolder, architecture: Architecture, test: LabelledSet, compute: Compute) -> None:
         self._folder, self._architecture, self._test, self._compute = run.scorer, architecture, test, compute
         self._encoded_by: Weights = {}
         self._activations: list[Tensor] = []
@@ -82,25 +82,27 @@ class Predictor:
         labels = []
         for index, _ in enumerate(MetricsLogger(self._folder).track(f"scoring {title}", len(self._test), BATCH)):
             if not all_finite(scores := self._classify(model.server, self._encode(model.client, index), index)):
-                raise RunError(f"{title} has diverged: it gives NaN or infinity on test images")
-            labels.append(scores.argmax(1))
+                raise RunError(f"{title} has diverged: it gives NaN or infinity on the test set")
+            labels.append(self._architecture.task.predict(scores))
         return torch.cat(labels)
 
     def _encode(self, client: nn.Module, index: int) -> Tensor:
         if index < len(self._activations):
             return self._activations[index]
-        seed_layers("scoring", "client", index)
-        inputs = normalise(self._test.pixels[index * BATCH : (index + 1) * BATCH], self._architecture.images)
-        with self._compute.fast_float32():
+        inputs = self._architecture.modality.prepare(self._test.data[index * BATCH : (index + 1) * BATCH])
+        with (
+            drawing_from(generator_for("scoring", "client", index), self._compute.device),
+            self._compute.fast_float32(),
+        ):
             activations = client(inputs)
         if index == len(self._activations) and (index + 1) * activations.nbytes <= MAX_CACHE_BYTES:
             self._activations.append(activations)
         return activations
 
     def _classify(self, server: nn.Module, activations: Tensor, index: int) -> Tensor:
-        seed_layers("scoring", "server", index)
-        unused = self._compute.random_state()
-        with self._compute.fast_float32(), without_dropout():
+        drawing = drawing_from(generator_for("scoring", "server", index), self._compute.device)
+        with drawing, self._compute.fast_float32(), without_dropout():
+            unused = self._compute.random_state()
             logits = server(activations.clone())
             if self._compute.random_state().equal(unused):
                 return logits

@@ -1,16 +1,19 @@
 """results.json. Shares are fractions of the test set."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
-from splitaudit.evaluation.caveats import Caveat, Caveated, distinct, unlearned
+from splitaudit.evaluation.caveats import Caveat, Caveated, distinct
 from splitaudit.evaluation.transfer import TransferResult
+from splitaudit_core.data.modality import ColumnError
 from splitaudit_core.parties import FORMAT
 from splitaudit_core.runtime.files import write_json
 from splitaudit_server.records import Flag
+
+LEARNED_MARGIN = 0.05
 
 
 class VictimResult(BaseModel):
@@ -18,6 +21,18 @@ class VictimResult(BaseModel):
     majority_class: float  # The accuracy of always naming the most common class.
     test_images: int
     weights: str
+    # Where the classes are lopsided: the mean of their own accuracies, and what naming one class gives.
+    balanced_accuracy: float | None = None
+    balanced_chance: float | None = None
+
+    def unlearned(self, title: str, figure: str = "fidelity to it") -> Iterator[Caveat]:
+        """A model of a rare class can be useful, and yet be no more accurate than naming the common one."""
+        pairs = (self.accuracy, self.majority_class), (self.balanced_accuracy or 0, self.balanced_chance or 1)
+        if not any(own >= chance + LEARNED_MARGIN * (1 - chance) for own, chance in pairs):
+            yield Caveat(
+                text=f"{title} scores {self.accuracy:.1%}, and always naming one class scores {self.majority_class:.1%}"
+                f". It has learned next to nothing, so {figure} says nothing about a trained model"
+            )
 
 
 class AttackResult(Caveated):
@@ -30,6 +45,8 @@ class AttackResult(Caveated):
     start_epoch: int | None = None
     accuracy: float | None = None
     fidelity: float | None = None
+    balanced_accuracy: float | None = None  # Only where the classes are lopsided.
+    balanced_fidelity: float | None = None
     victim_accuracy: float | None = None
     queries: int | None = None
     seconds: float | None = None
@@ -40,16 +57,16 @@ class AttackResult(Caveated):
     details: dict[str, int | float | str] = Field(default_factory=dict)  # The attack's own account of its run.
     curves: dict[str, dict[int, float]] = Field(default_factory=dict)
     transfer: TransferResult | None = None
-    flags: list[Flag] = Field(default_factory=list)  # Its seats that the guard flagged.
+    flags: list[Flag] = Field(default_factory=list)  # Its clients that the guard flagged.
     error: str | None = None
 
 
 class Likeness(BaseModel):
-    """Of images to their originals, on pixels in [0, 1]. Each is the mean of one figure for each image."""
+    """Of rebuilt rows to their originals, on pixels in [0, 1]. Other data has only an MSE, in standard deviations."""
 
     mse: float
-    psnr: float
-    ssim: float
+    psnr: float | None = None
+    ssim: float | None = None
 
 
 class InversionResult(Caveated):
@@ -65,6 +82,7 @@ class InversionResult(Caveated):
     mean_image: Likeness | None = None  # What a server that learned nothing from the activations would score.
     seconds: float | None = None
     picture: str | None = None
+    columns: list[ColumnError] = Field(default_factory=list)  # Of a table.
     error: str | None = None
 
 
@@ -83,23 +101,8 @@ class Cost(Caveated):
     accuracy: float | None = None
     undefended_accuracy: float | None = None
     accuracy_lost: float | None = None
+    balanced_accuracy_lost: float | None = None
     error: str | None = None
-
-    @classmethod
-    def between(cls, defended: "Results | str", undefended: "Results | str", *, afresh: bool) -> Self:
-        """A training that failed is given as its error."""
-        if isinstance(defended, str) or isinstance(undefended, str):
-            way, error = ("under", defended) if isinstance(defended, str) else ("without", str(undefended))
-            text = f"honest training fails {way} the defences, so they cannot be counted as usable: {error}"
-            return cls(afresh=afresh, error=error, caveats=[Caveat(text=text)])
-        plain, alarms = undefended.victim, defended.false_alarms if afresh else ()
-        return cls(
-            afresh=afresh,
-            accuracy=defended.victim.accuracy,
-            undefended_accuracy=plain.accuracy,
-            accuracy_lost=plain.accuracy - defended.victim.accuracy,
-            caveats=[*alarms, *unlearned("the undefended training", plain.accuracy, plain.majority_class, "the cost")],
-        )
 
 
 class Absence(BaseModel):
@@ -114,6 +117,7 @@ class Results(Caveated):
     """Its own `caveats` are those that hold whatever the attack."""
 
     format: int = FORMAT
+    noun: str = "images"  # What the rows of its data are called.
     mode: str
     server_layers: int
     predictions: bool  # The server also answered requests for predictions.
@@ -142,7 +146,7 @@ class Results(Caveated):
     @property
     def strongest(self) -> AttackResult | None:
         done = [attack for attack in self.attacks if attack.status == "done"]
-        return max(done, key=lambda attack: attack.fidelity or 0, default=None)
+        return max(done, key=lambda attack: attack.balanced_fidelity or attack.fidelity or 0, default=None)
 
     @property
     def sharpest(self) -> InversionResult | None:

@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from splitaudit.evaluation.caveats import Caveat, failure, unlearned
+from splitaudit.evaluation.caveats import Caveat, failure
 from splitaudit.evaluation.inversion import score_inversions
 from splitaudit.evaluation.predictions import Predictions, Predictor
 from splitaudit.evaluation.results import Absence, AttackResult, GuardResult, Results, VictimResult
@@ -14,9 +15,8 @@ from splitaudit.evaluation.transfer import Transfer, TransferResult
 from splitaudit.runs.folder import AttackPlan, RunFolder, RunPlan
 from splitaudit_attacker.attacks import Attack
 from splitaudit_attacker.malicious import attack_failure, attack_report
-from splitaudit_core.data.images.pixels import ImageSet
-from splitaudit_core.defences import find
-from splitaudit_core.defences.answers import Guard
+from splitaudit_core.data.stored import LabelledSet
+from splitaudit_core.defences.base import screening_of
 from splitaudit_core.errors import InputError, RunError, memory_errors_as
 from splitaudit_core.models.weights.loading import load_weights
 from splitaudit_core.parties import SURROGATE
@@ -36,6 +36,7 @@ def score_run(run: RunFolder, plan: RunPlan) -> Results:
     scorer.predictions.write(run)
     absences = _absences(run)
     results = Results(
+        noun=plan.architecture.modality.noun,
         mode=plan.config.training.mode,
         server_layers=plan.architecture.server_layers,
         predictions=plan.config.server.predictions,
@@ -47,7 +48,7 @@ def score_run(run: RunFolder, plan: RunPlan) -> Results:
         absences=absences,
         caveats=[
             *plan.caveats,
-            *unlearned("the victim", scorer.victim.accuracy, scorer.victim.majority_class),
+            *scorer.victim.unlearned("the victim"),
             *(
                 Caveat(text=f"{each.session} went on without {each.client} for {len(each.epochs)} epochs", blocks=False)
                 for each in absences
@@ -62,16 +63,28 @@ def score_run(run: RunFolder, plan: RunPlan) -> Results:
 class _Scorer:
     def __init__(self, run: RunFolder, plan: RunPlan, compute: Compute) -> None:
         self._run, self._plan, self._compute = run, plan, compute
-        self.test = ImageSet.read(run.test_set, compute.device)
+        self.test = LabelledSet.read(run.test_set, compute.device)
         self._predictor = predictor = Predictor(run, plan.architecture, self.test, compute)
         public = predictor.predict(run.public_model, "the public model") if run.public_model.exists() else None
         self.predictions = Predictions(self.test.labels, predictor.predict(run.records.victim, "the victim"), public)
-        self.victim = VictimResult(
-            accuracy=_share(self.predictions.victim, self.test.labels),
-            majority_class=int(self.test.labels.bincount().max()) / len(self.test),
-            test_images=len(self.test),
-            weights=self._publish(run.records.victim, "victim.safetensors"),
+        self._task = plan.architecture.task
+        self._lopsided = self._task.is_lopsided(self.test.labels)
+        self.victim = self._victim(self.predictions.victim, self._publish(run.records.victim, "victim.safetensors"))
+
+    def _victim(self, labels: Tensor, weights: str) -> VictimResult:
+        truth, score = self.test.labels, self._task.score
+        commonest = torch.full_like(truth, int(truth.mode().values))
+        return VictimResult(
+            accuracy=score(labels, truth),
+            majority_class=score(commonest, truth),
+            balanced_accuracy=self._balanced(labels, truth),
+            balanced_chance=self._balanced(commonest, truth),
+            test_images=len(truth),
+            weights=weights,
         )
+
+    def _balanced(self, labels: Tensor, reference: Tensor) -> float | None:
+        return self._task.score(labels, reference, balanced=True) if self._lopsided else None
 
     def attack(self, plan: AttackPlan, attack: Attack) -> AttackResult:
         try:
@@ -91,19 +104,21 @@ class _Scorer:
             poisoned, title = self._run.records.poisoned_victim(plan.id), f"the victim of {plan.id}"
             victim_labels = self._predictor.predict(poisoned, title)
             victim_file = self._publish(poisoned, f"victim-{plan.id}.safetensors")
-            caveats = list(unlearned(title, _share(victim_labels, self.test.labels), self.victim.majority_class))
+            caveats = list(self._victim(victim_labels, victim_file).unlearned(title))
         labels = self._predictor.predict(folder / SURROGATE, plan.id, variant)
         self.predictions.surrogates[plan.id], self.predictions.victims[plan.id] = labels, victim_labels
         report, session = attack_report(folder), attack_session(plan.id, live=plan.start_epoch is not None)
         guard = self._run.records.guard_reports().get(session, GuardReport())
         if attack.fits and len(labels.unique()) == 1 and not labels.equal(victim_labels) and not guard.suspect:
-            text = f"the surrogate of {plan.id} names one class for every image: its fit may have failed"
+            text = f"the surrogate of {plan.id} names one class for every input: its fit may have failed"
             caveats.append(Caveat(text=text))
         caveats += [Caveat(text=f"{plan.id} {warning}") for warning in report.warnings]
         figures = {
-            "accuracy": _share(labels, self.test.labels),
-            "fidelity": _share(labels, victim_labels),
-            "victim_accuracy": _share(victim_labels, self.test.labels),
+            "accuracy": self._task.score(labels, self.test.labels),
+            "fidelity": self._task.score(labels, victim_labels),
+            "balanced_accuracy": self._balanced(labels, self.test.labels),
+            "balanced_fidelity": self._balanced(labels, victim_labels),
+            "victim_accuracy": self._task.score(victim_labels, self.test.labels),
             **report.model_dump(exclude={"warnings"}),
             "surrogate": f"{folder.name}/{SURROGATE}",
             "victim": victim_file,
@@ -128,12 +143,8 @@ class _Scorer:
         return name
 
 
-def _share(labels: Tensor, reference: Tensor) -> float:
-    return int((labels == reference).sum()) / len(labels)
-
-
 def _guard_result(run: RunFolder, plan: RunPlan) -> GuardResult | None:
-    if not find(Guard, plan.config.defence):
+    if not screening_of(plan.config.defence):
         return None
     honest, reports = (
         {run.client(index).name for index in range(plan.config.training.clients)},

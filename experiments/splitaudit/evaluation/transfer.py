@@ -5,7 +5,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from splitaudit_core.data.images.pixels import ImageSet, normalise
+from splitaudit_core.data.stored import LabelledSet
 from splitaudit_core.models.architecture import Architecture
 from splitaudit_core.runtime.compute import Compute
 from splitaudit_core.runtime.metrics import MetricsLogger
@@ -33,16 +33,15 @@ class TransferResult(BaseModel):
 
 
 class Transfer:
-    def __init__(self, settings: TransferSettings, correct: ImageSet, architecture: Architecture) -> None:
+    def __init__(self, settings: TransferSettings, correct: LabelledSet, architecture: Architecture) -> None:
         """`correct` holds the test images that the victim gets right."""
         generator, classes = generator_for("transfer"), architecture.classes
         chosen = correct[torch.randperm(len(correct), generator=generator)[: settings.images]]
         self._settings, self._labels = settings, chosen.labels
-        self._inputs = normalise(chosen.pixels, architecture.images)
+        self._inputs = architecture.modality.prepare(chosen.data)
         offsets = torch.randint(1, classes, (len(chosen),), generator=generator).to(chosen.labels.device)
         self._targets = (chosen.labels + offsets) % classes
-        extremes = torch.tensor([0.0, 1.0], device=chosen.labels.device).view(2, 1, 1, 1)
-        self._black, self._white = normalise(extremes, architecture.images)
+        self._modality = architecture.modality
 
     def craft(self, surrogate: nn.Module, compute: Compute, metrics: MetricsLogger) -> tuple[Tensor, Tensor]:
         """The FGSM and the targeted PGD examples. The victim is never consulted."""
@@ -54,7 +53,7 @@ class Transfer:
             # The log-odds against the label. Its gradient has the signs of cross-entropy's, and never underflows.
             others = logits.masked_fill(F.one_hot(labels, logits.shape[1]).bool(), -torch.inf).logsumexp(1)
             (gradient,) = torch.autograd.grad((others - logits.gather(1, labels[:, None])[:, 0]).sum(), inputs)
-            return (inputs.detach() + step * gradient.sign()).clamp(self._black, self._white)
+            return self._modality.perturbed(inputs.detach(), step * gradient.sign())
 
         settings, fgsm, pgd = self._settings, self._inputs.clone(), self._inputs.clone()
         for start in metrics.track("making adversarial examples", len(fgsm), BATCH):

@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from splitaudit.config.derived import victim_config
 from splitaudit.presets.catalogue import SCALES, Preset
-from splitaudit.sweeps.planning import victim_config
 from splitaudit.sweeps.summary import SHARES, SweepResults
 
 

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from splitaudit.audits.results import UNDEFENDED, AuditResults, CutVerdict
-from splitaudit.audits.settings import AuditSettings
+from splitaudit.audits.settings import HOLDINGS, AttackerData, AuditSettings
+from splitaudit.reports.columns import column_sheets
 from splitaudit.reports.of_sweep import sweep_page
-from splitaudit.reports.page import Chart, Lines, Page, Sheet, notes_of
+from splitaudit.reports.page import BALANCED, Chart, Lines, Page, Sheet, notes_of
 
-HOLDS = {"no-data": "no data", "other-images": "other images", "training-images": "training images"}
 LEGEND = (
     "The gain is the share of the victim's lead over an outsider that the best attack takes, in accuracy or in "
     "fidelity, whichever is larger. The outsider has the attacker's data and any public weights, but never joins. "
-    "The percentages beside it are fidelities: the highest that any attack reached with no data, other images, or some "
+    "The percentages beside it are fidelities: the highest that any attack reached with no data, other data, or some "
     "of the victim's own training data. The floor is that last attacker with no queries, whom no server can stop."
 )
 
@@ -24,7 +24,12 @@ def audit_page(results: AuditResults, folder: Path) -> Page:
     page.title = f"splitaudit {'quick ' * results.quick}audit: {folder.absolute().name}"
     page.tone = "safe" if results.verdict == "meets the limits" else "unsafe" if results.verdict == "unsafe" else "open"
     page.verdict = list(_verdict(results))
-    page.sheets = [Sheet("Settings", [_row(setting, results) for setting in settings], "audit.csv", LEGEND)]
+    legend = LEGEND + f" {BALANCED}" * any(each.balanced_fidelity is not None for each in settings)
+    columns, all_columns = column_sheets(
+        (each.model_dump(include={"server_layers", "defences"}), each.columns) for each in settings
+    )
+    page.sheets = [Sheet("Settings", [_row(setting, results) for setting in settings], "audit.csv", legend), columns]
+    page.exports.append(all_columns)
     page.notes = [
         *(f"{each.name} {_explained(each)}" for each in settings),
         *notes_of(caveat for each in settings for caveat in each.caveats),
@@ -50,24 +55,33 @@ def _verdict(results: AuditResults) -> Iterator[str]:
         yield "No setting that was tried meets your limits."
     if results.own is None and not recommended:
         yield f"The best setting, {decided}"
-    yield f"The limits: {'; '.join(_limits(results.limits))}."
+    yield f"The limits: {'; '.join(_limits(results.limits, deciding))}."
     if results.quick:
         yield "This was a quick audit. It can show that a cut is unsafe, never that it is safe."
     if not results.complete:
         yield "Some attacks failed to run, which is no sign of safety."
 
 
-def _limits(limits: AuditSettings) -> Iterator[str]:
+def _limits(limits: AuditSettings, setting: CutVerdict) -> Iterator[str]:
     theft = [f"a gain of at most {limits.max_gain:g}"] * limits.limits_gain
     theft += [] if limits.max_fidelity is None else [f"fidelity of at most {limits.max_fidelity:.1%}"]
     if theft:
-        yield f"{' and '.join(theft)} for an attacker with {HOLDS[limits.attacker]}"
+        yield f"{' and '.join(theft)} for an attacker with {_holds(limits.attacker, setting)}"
     if limits.limits_inversion:
-        mse = "a third of the mean image's" if limits.min_inversion_mse is None else f"{limits.min_inversion_mse:g}"
+        mse = (
+            f"a third of the mean {setting.noun.removesuffix('s')}'s"
+            if limits.min_inversion_mse is None
+            else f"{limits.min_inversion_mse:g}"
+        )
         ssim = "0.6, or halfway from the mean image's to 1 if that is more"
         ssim = ssim if limits.max_inversion_ssim is None else f"{limits.max_inversion_ssim:g}"
-        yield f"inversion MSE of at least {mse}, and SSIM of at most {ssim}"
+        also = f", and SSIM of at most {ssim}" * (setting.noun == "images")
+        yield f"inversion MSE of at least {mse}{also}" + ", and the same share in each column" * bool(setting.columns)
     yield f"at most {100 * limits.max_accuracy_lost:g} points of accuracy lost"
+
+
+def _holds(holding: AttackerData, setting: CutVerdict) -> str:
+    return holding.replace("-", " ").replace("images", setting.noun)
 
 
 def _explained(setting: CutVerdict) -> str:
@@ -87,6 +101,7 @@ def _row(setting: CutVerdict, results: AuditResults) -> dict[str, Any]:
         "outsider": setting.outsider,
         **{holding.replace("-", "_"): setting.fidelity[holding] for holding in _holdings(results)},
         **setting.model_dump(include={"floor", "inversion_mse", "inversion_ssim", "victim_accuracy"}),
+        **setting.model_dump(include={"balanced_fidelity", "victim_balanced_accuracy"}, exclude_none=True),
         "accuracy_lost": setting.cost,
         **setting.model_dump(include={"step_bytes", "client_share"}),
     }
@@ -95,7 +110,7 @@ def _row(setting: CutVerdict, results: AuditResults) -> dict[str, Any]:
 def _holdings(results: AuditResults) -> list[Any]:
     """An attacker with other images is shown only if one was tried."""
     differs = any(each.fidelity["other-images"] != each.fidelity["no-data"] for each in results.settings)
-    return [holding for holding in HOLDS if holding != "other-images" or results.limits.auxiliary or differs]
+    return [holding for holding in HOLDINGS if holding != "other-images" or results.limits.auxiliary or differs]
 
 
 def _named(defences: str, name: str) -> str:
@@ -123,7 +138,7 @@ def _gain_by_cut(results: AuditResults) -> Chart:
 def _by_cut(results: AuditResults) -> Chart:
     lines: Lines = defaultdict(list)
     for each in results.settings:
-        values = {HOLDS[holding]: each.fidelity[holding] for holding in _holdings(results)}
+        values = {_holds(holding, each): each.fidelity[holding] for holding in _holdings(results)}
         for name, value in (values | {"no queries": each.floor, "outsider": each.outsider}).items():
             if value is not None:
                 lines[_named(each.defences, name)].append((each.server_layers, 100 * value, 0))

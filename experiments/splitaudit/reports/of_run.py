@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from splitaudit.evaluation.results import AttackResult, InversionResult, Results
+from splitaudit.reports.columns import column_sheets
 from splitaudit.reports.curves import attack_curves, training_curves
-from splitaudit.reports.page import PREDICTIONS_ON, Chart, Lines, Page, Sheet, notes_of
+from splitaudit.reports.page import BALANCED, PREDICTIONS_ON, Chart, Lines, Page, Sheet, notes_of
 from splitaudit.runs.folder import RunPlan
 
 
@@ -21,14 +22,23 @@ def run_page(results: Results, folder: Path) -> Page:
         )
     inversions = list(map(_inversion_row, results.inversions))
     if (sharpest := results.sharpest) and sharpest.mean_image:
-        inversions.append({"inversion": "the mean image", **dict(sharpest.mean_image)})
+        inversions.append({"inversion": f"the mean {results.noun.removesuffix('s')}", **dict(sharpest.mean_image)})
+    columns, all_columns = column_sheets(({"inversion": each.id}, each.columns) for each in results.inversions)
+    lopsided = results.victim.balanced_accuracy is not None
     return Page(
         title=f"splitaudit run: {folder.absolute().name}",
         verdict=list(_verdict(results)),
         sheets=[
-            Sheet("Attacks", [_attack_row(each, results.mode) for each in results.attacks], "attacks.csv"),
+            Sheet(
+                "Attacks",
+                [_attack_row(each, results.mode) for each in results.attacks],
+                "attacks.csv",
+                BALANCED * lopsided,
+            ),
             Sheet("Inversion by the server", inversions, "inversions.csv"),
+            columns,
         ],
+        exports=[all_columns],
         notes=[
             *_defence_lines(results),
             *notes_of(results.every_caveat),
@@ -53,22 +63,28 @@ def _verdict(results: Results) -> Iterator[str]:
     if strongest := results.strongest:
         yield (
             f"The strongest attack is {strongest.id}: its copy agrees with the victim on {strongest.fidelity:.1%} of "
-            f"test images, from {strongest.queries:,} queries and {strongest.holds}."
+            f"test {results.noun}{_balanced(strongest.balanced_fidelity)}, "
+            f"from {strongest.queries:,} queries and {strongest.holds}."
         )
     elif not results.attacks and not results.inversions:
         yield "The config has no [[attack]] entry, so none was run."
     if (sharpest := results.sharpest) and sharpest.mean_image:
         yield (
-            f"The server rebuilds clients' images to an MSE of {sharpest.mse:.4f}, "
-            f"where the mean image scores {sharpest.mean_image.mse:.4f}."
+            f"The server rebuilds clients' {results.noun} to an MSE of {sharpest.mse:.4f}, "
+            f"where the mean {results.noun.removesuffix('s')} scores {sharpest.mean_image.mse:.4f}."
         )
     victim = results.victim
     yield (
         f"Victim ({results.mode}, N={results.server_layers}): {victim.accuracy:.1%} accuracy on "
-        f"{victim.test_images:,} test images. Always naming one class gives {victim.majority_class:.1%}."
+        f"{victim.test_images:,} test {results.noun}{_balanced(victim.balanced_accuracy)}. "
+        f"Always naming one class gives {victim.majority_class:.1%}{_balanced(victim.balanced_chance)}."
     )
     if results.predictions:
         yield PREDICTIONS_ON
+
+
+def _balanced(share: float | None) -> str:
+    return "" if share is None else f" ({share:.1%} balanced)"
 
 
 def _attack_row(attack: AttackResult, mode: str) -> dict[str, Any]:
@@ -78,6 +94,7 @@ def _attack_row(attack: AttackResult, mode: str) -> dict[str, Any]:
         "status": "failed" if attack.status == "failed" else None,
         "accuracy": attack.accuracy,
         "fidelity": attack.fidelity,
+        **attack.model_dump(include={"balanced_accuracy", "balanced_fidelity"}, exclude_none=True),
         "victim_accuracy": None if mode == "frozen" else attack.victim_accuracy,
         "queries": attack.queries,
         "seconds": attack.seconds,
@@ -111,6 +128,8 @@ def _defence_lines(results: Results) -> Iterator[str]:
             f"Defences: {names}. Honest training{' from random weights' * cost.afresh} reaches {cost.accuracy:.1%} "
             f"under them and {cost.undefended_accuracy:.1%} without: a cost of {100 * cost.accuracy_lost:.1f} points."
         )
+        if cost.balanced_accuracy_lost is not None:
+            yield f"In balanced accuracy they cost {100 * cost.balanced_accuracy_lost:.1f} points."
     if guard := results.guard:
         yield (
             f"The guard doubted {guard.suspect_batches:,} of {guard.batches:,} honest batches, "

@@ -12,7 +12,17 @@ from splitaudit.reports.page import PAPER, PREDICTIONS_ON, Chart, Lines, Page, S
 from splitaudit.sweeps.grid import CASE, CUT, Point
 from splitaudit.sweeps.summary import FIGURES, Row, SweepResults
 
-SHOWN = ("victim_accuracy", "accuracy", "fidelity", "accuracy_lost", "flagged_at", "false_alarms", "inversion_mse")
+SHOWN = (
+    "victim_accuracy",
+    "accuracy",
+    "fidelity",
+    "balanced_accuracy",
+    "balanced_fidelity",
+    "accuracy_lost",
+    "flagged_at",
+    "false_alarms",
+    "inversion_mse",
+)
 MAX_PICTURES = 24
 
 

@@ -10,6 +10,10 @@ from splitaudit.sweeps.grid import CUT
 from splitaudit.sweeps.summary import SHARES, Spread
 
 PREDICTIONS_ON = "Predictions were switched on (server.predictions). Split learning does not give them out."
+BALANCED = (
+    "One class is much commoner than the others, so naming it alone scores well on plain figures. A balanced figure "
+    "is the mean over the classes, and gives that no credit."
+)
 PAPER = "paper_"  # Before a figure's name, for its published value.
 
 # Each figure's heading and format. A share is shown in per cent.
@@ -17,6 +21,9 @@ COLUMNS = {
     "victim_accuracy": ("Victim %", ".1f"),
     "accuracy": ("Accuracy %", ".1f"),
     "fidelity": ("Fidelity %", ".1f"),
+    "victim_balanced_accuracy": ("Victim, balanced %", ".1f"),
+    "balanced_accuracy": ("Balanced accuracy %", ".1f"),
+    "balanced_fidelity": ("Balanced fidelity %", ".1f"),
     "fgsm": ("FGSM %", ".1f"),
     "pgd": ("PGD %", ".1f"),
     "accuracy_lost": ("Cost, points", ".1f"),
@@ -35,7 +42,7 @@ COLUMNS = {
     "outsider": ("Outsider %", ".1f"),
     "floor": ("Floor %", ".1f"),
     "no_data": ("No data %", ".1f"),
-    "other_images": ("Other images %", ".1f"),
+    "other_images": ("Other data %", ".1f"),
     "training_images": ("Own data %", ".1f"),
     "step_bytes": ("Bytes a step", ",d"),
     "client_parameters": ("Client parameters", ",d"),
@@ -44,7 +51,16 @@ COLUMNS = {
     "server_macs": ("Server MACs", ",d"),
     "client_share": ("Client compute %", ".1f"),
 }
-PER_CENT = {*SHARES, "outsider", "floor", "no_data", "other_images", "training_images", "client_share"}
+PER_CENT = {
+    *SHARES,
+    "victim_balanced_accuracy",
+    "outsider",
+    "floor",
+    "no_data",
+    "other_images",
+    "training_images",
+    "client_share",
+}
 
 Lines = dict[str, list[tuple[Any, float, float]]]  # Each point's x, y and spread. Where x is text, they are bars.
 

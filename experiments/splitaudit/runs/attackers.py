@@ -1,4 +1,4 @@
-"""What one attack is given: its seats, its first epoch and its images."""
+"""What one attack is given: its clients, its first epoch and its data."""
 
 import math
 from collections.abc import Iterator
@@ -13,9 +13,10 @@ from splitaudit.config.schema import Config
 from splitaudit.evaluation.caveats import Caveat
 from splitaudit.runs.folder import AttackPlan
 from splitaudit_attacker.attacks import Attack
-from splitaudit_core.data.images.pixels import ImageSet, Pixels, require_room, reshaped
+from splitaudit_core.data.modality import Modality
+from splitaudit_core.data.reading.dataset import Dataset
 from splitaudit_core.data.shards import draw
-from splitaudit_core.data.sources import Dataset
+from splitaudit_core.data.stored import LabelledSet, Stored, require_room
 from splitaudit_core.errors import InputError
 from splitaudit_core.parties import AttackEnrolment
 from splitaudit_core.runtime.seeds import generator_for
@@ -31,17 +32,18 @@ class Attacker:
     reachable_queries: int  # A live run may end before the attack has spent
     useful_queries: int  # all that it can use,
     idle_steps: int  # or go on after its budget has run out.
-    samples: ImageSet | None
-    auxiliary: Pixels | None
+    samples: LabelledSet | None
+    auxiliary: Stored | None
+    noun: str
 
     @property
     def plan(self) -> AttackPlan:
         held = []
         if self.samples is not None:
             classes = "" if self.attack.shard.kind == "iid" else f" of {len(self.samples.labels.unique())} classes"
-            held.append(f"{len(self.samples):,} training images{classes}")
+            held.append(f"{len(self.samples):,} training {self.noun}{classes}")
         if self.auxiliary is not None:
-            held.append(f"images from {Path(self.attack.data or '').name}")
+            held.append(f"{self.noun} from {Path(self.attack.data or '').name}")
         return AttackPlan(
             id=self.attack.id,
             holds=", ".join(held) or "no data",
@@ -53,7 +55,7 @@ class Attacker:
         attack = self.attack
         for key, setting, images in (("data", attack.data, self.auxiliary), ("samples", attack.samples, self.samples)):
             if setting is not None and images is None:
-                yield f"{attack.id} does not use attack.{key}, so an attacker who holds those images may do better"
+                yield f"{attack.id} does not use attack.{key}, so an attacker who holds those {self.noun} may do better"
         if self.reachable_queries < self.useful_queries:
             yield (
                 f"{attack.id} has turns for only {self.reachable_queries:,} of its {attack.queries:,} queries, "
@@ -67,6 +69,9 @@ class Attacker:
 
 
 def enrol(attack: Attack, config: Config, inputs: Inputs, classes: int, steps_per_epoch: int) -> Attacker:
+    modality = inputs.dataset(config).modality
+    if need := attack.unmet_need(modality):
+        raise InputError(f"attack.{attack.id} needs {need}, and data.source holds {modality.noun}")
     live = attack.sends_queries and not attack.needs_predictions and config.training.mode != "frozen"
     rows = config.training.batch_size if live else 1
     queries, least = (attack.queries, attack.least_queries(classes, rows)) if attack.sends_queries else (0, 0)
@@ -83,13 +88,13 @@ def enrol(attack: Attack, config: Config, inputs: Inputs, classes: int, steps_pe
     if reachable < least:
         remedy = "raise its queries" if queries < least else "lower its start_epoch, or raise training.epochs"
         raise InputError(f"attack.{attack.id} needs at least {least} queries and would get {reachable}: {remedy}")
-    seats = tuple(f"attacker-{attack.id}/{index}" for index in range(attack.attackers))
-    enrolment = AttackEnrolment(id=attack.id, seats=seats, queries=queries, start_epoch=start_epoch)
+    clients = tuple(f"attacker-{attack.id}/{index}" for index in range(attack.attackers))
+    enrolment = AttackEnrolment(id=attack.id, clients=clients, queries=queries, start_epoch=start_epoch)
     samples = _samples(attack, config, inputs.dataset(config))
-    auxiliary = inputs.images(config, attack.data) if attack.data and attack.takes_images else None
+    auxiliary = inputs.auxiliary(config, attack.data) if attack.data and attack.takes_data else None
     if isinstance(auxiliary, Tensor):  # They will be held at the victim's size.
-        require_room((min(len(auxiliary), attack.queries), *inputs.dataset(config).shape), auxiliary.element_size())
-    return Attacker(attack, enrolment, reachable, useful, idle, samples, auxiliary)
+        require_room((min(len(auxiliary), attack.queries), *modality.shape), auxiliary.element_size())
+    return Attacker(attack, enrolment, reachable, useful, idle, samples, auxiliary, modality.noun)
 
 
 def _start_epoch(
@@ -107,19 +112,20 @@ def earliest_start(config: Config) -> int:
     return int(EARLIEST_START * config.training.epochs) if config.training.mode == "scratch" else 0
 
 
-def _samples(attack: Attack, config: Config, dataset: Dataset) -> ImageSet | None:
+def _samples(attack: Attack, config: Config, dataset: Dataset) -> LabelledSet | None:
     available = len(dataset.train)
     count = attack.samples or ("usual" if attack.needs_samples else None)
     count = min(DEFAULT_SAMPLES, -(-available // 10)) if count == "usual" else count
-    if count is None or not (attack.needs_samples or attack.takes_samples or attack.takes_images):
+    if count is None or not (attack.needs_samples or attack.takes_samples or attack.takes_data):
         return None
     if count > available:
-        raise InputError(f"attack.{attack.id}.samples is {count}, but the training set has {available} images")
+        raise InputError(
+            f"attack.{attack.id}.samples is {count}, but the training set has {available} {dataset.modality.noun}"
+        )
     # One order for all attacks, so that those with the same count hold the same images.
     generator, key = generator_for(config.seed, "samples"), f"attack.{attack.id}.shard"
     return dataset.train[draw(dataset.train.labels, count, attack.shard, generator, key)]
 
 
-def auxiliary_share(pixels: Pixels, most: int, seed: int, shape: tuple[int, int, int]) -> Pixels:
-    rows = torch.randperm(len(pixels), generator=generator_for(seed, "auxiliary"))[:most]
-    return reshaped(pixels[rows], shape)
+def auxiliary_share(data: Stored, most: int, seed: int, modality: Modality) -> Stored:
+    return modality.conformed(data[torch.randperm(len(data), generator=generator_for(seed, "auxiliary"))[:most]])

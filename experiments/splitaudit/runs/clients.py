@@ -6,11 +6,10 @@ import torch
 
 from splitaudit.config.schema import Config
 from splitaudit_client.batches import batch_rows
-from splitaudit_core.data.images.pixels import ImageSet
+from splitaudit_core.data.reading.dataset import Dataset
 from splitaudit_core.data.shards import deal, mislabel
-from splitaudit_core.data.sources import Dataset
-from splitaudit_core.defences import find
-from splitaudit_core.defences.answers import Guard, QueryBudget
+from splitaudit_core.data.stored import LabelledSet
+from splitaudit_core.defences.base import screening_of
 from splitaudit_core.errors import InputError
 from splitaudit_core.parties import HonestTraffic
 from splitaudit_core.runtime.seeds import generator_for
@@ -25,21 +24,20 @@ def steps_per_epoch(config: Config, dataset: Dataset) -> int:
 class HonestClients:
     def __init__(self, config: Config, dataset: Dataset) -> None:
         self._config, self._dataset, training = config, dataset, config.training
-        self.trains = training.mode != "frozen" or not config.pretrained
+        self.trains = bool(config.plan.stages)
         self.steps = steps_per_epoch(config, dataset)
         self.observed_steps = self._observed_steps()
         self.takes_part = self.trains or self.observed_steps > 0
         if self.takes_part and len(dataset.train) < training.clients:
-            raise InputError(
-                f"training.clients is {training.clients}, but there are only {len(dataset.train)} training images"
-            )
+            rows = f"{len(dataset.train)} training {dataset.modality.noun}"
+            raise InputError(f"training.clients is {training.clients}, but there are only {rows}")
         labels = dataset.train.labels
         self._rows = deal(labels, training.clients, config.data.shards, generator_for(config.seed, "shards"))
         self._labels = mislabel(labels, config.data.label_noise, dataset.classes, generator_for(config.seed, "noise"))
         self.query_budget = self._query_budget()
 
-    def shard(self, client: int) -> ImageSet:
-        return ImageSet(self._dataset.train.pixels[self._rows[client]], self._labels[self._rows[client]])
+    def shard(self, client: int) -> LabelledSet:
+        return LabelledSet(self._dataset.train.data[self._rows[client]], self._labels[self._rows[client]])
 
     @property
     def traffic(self) -> HonestTraffic:
@@ -54,15 +52,9 @@ class HonestClients:
         meets_frozen = config.training.mode == "frozen" or any(attack.needs_predictions for attack in config.attack)
         images = max((each.images for each in config.inversion if each.epoch is None), default=0)
         wanted = -(-images // (config.training.clients * config.training.batch_size))
-        return min(self.steps, max(wanted, CALIBRATION_STEPS if meets_frozen and find(Guard, config.defence) else 0))
+        return min(self.steps, max(wanted, CALIBRATION_STEPS if meets_frozen and screening_of(config.defence) else 0))
 
     def _query_budget(self) -> int | None:
-        if (budget := find(QueryBudget, self._config.defence)) is None:
-            return None
-        needed = self._config.honest_epochs * self.steps * self._config.training.batch_size
-        if budget.queries and budget.queries < needed:
-            raise InputError(
-                f"defence.query-budget.queries is {budget.queries:,}, but an honest client's schedule takes "
-                f"{needed:,}, and the server cannot tell it from an attacker: raise the budget, or train less"
-            )
-        return budget.queries or needed
+        config = self._config
+        honest = config.plan.honest_epochs * self.steps * config.training.batch_size
+        return min(filter(None, (defence.query_limit(honest) for defence in config.defence)), default=None)

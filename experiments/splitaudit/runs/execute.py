@@ -1,17 +1,13 @@
 """One experiment from its prepared folder to its results."""
 
-import logging
-
 from splitaudit.backends.local import launch
-from splitaudit.config.assessment import DEFENDED, UNDEFENDED
-from splitaudit.evaluation.results import Cost, Results
+from splitaudit.evaluation.cost import measure_cost
+from splitaudit.evaluation.results import Results
 from splitaudit.evaluation.scoring import score_run
 from splitaudit.runs.folder import RunFolder, RunPlan
 from splitaudit.runs.progress import showing_progress
-from splitaudit_core.errors import InputError, RunError
+from splitaudit_core.errors import InputError
 from splitaudit_core.parties import lock_folder
-
-log = logging.getLogger(__name__)
 
 
 def execute(run: RunFolder, plan: RunPlan, *, progress: bool) -> Results:
@@ -22,23 +18,17 @@ def execute(run: RunFolder, plan: RunPlan, *, progress: bool) -> Results:
 
 
 def conclude(run: RunFolder, plan: RunPlan, *, progress: bool) -> Results:
-    """Finish the trials that measure the defences' cost, which need no other party, and score the run."""
+    """Score the run, and finish the trials that measure its defences' cost, which need no other party."""
     if not run.records.victim.exists():
         raise InputError(f"{run.root} has no trained victim yet: run its server and clients first")
-    trials: dict[str, Results | str] = {}
-    for name in plan.trials:
-        trial = run.trial(name)
-        try:
-            if trial.results.exists():
-                trials[name] = Results.read(trial.root)
-            else:
-                log.info("measuring the cost of the defences: honest training, %s", name)
-                trials[name] = execute(trial, RunPlan.read(trial.root), progress=progress)
-        except RunError as error:
-            trials[name] = str(error)
+
+    def train(name: str) -> Results:
+        if (trial := run.trial(name)).results.exists():
+            return Results.read(trial.root)
+        return execute(trial, RunPlan.read(trial.root), progress=progress)
+
     with showing_progress([run.scorer], enabled=progress):
         results = score_run(run, plan)
-    if trials:
-        results.cost = Cost.between(trials.get(DEFENDED, results), trials[UNDEFENDED], afresh=DEFENDED in trials)
+    results.cost = measure_cost(plan.trials, train, results)
     results.write(run.root)
     return results

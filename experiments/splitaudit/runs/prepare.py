@@ -6,6 +6,7 @@ import platform
 import secrets
 import shutil
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -14,7 +15,8 @@ from typing import Any
 import joblib
 import torch
 
-from splitaudit.config.assessment import cost_trials, with_training_inversions
+from splitaudit.config.assessment import with_training_inversions
+from splitaudit.config.derived import cost_trials
 from splitaudit.config.identity import Identity, code_digest, differences, digest, identify, with_new_keys
 from splitaudit.config.inputs import Inputs
 from splitaudit.config.schema import Config
@@ -27,12 +29,12 @@ from splitaudit.victim.build import Victim, build_victim
 from splitaudit.victim.public_weights import fills, read_public_weights
 from splitaudit.victim.resolve import resolve_model
 from splitaudit_attacker.attacks import Attack
-from splitaudit_core.data.images.pixels import require_room, write_pixels
-from splitaudit_core.data.images.reading.named import WRITING
+from splitaudit_core.data.modality import Modality
+from splitaudit_core.data.stored import require_room, write_stored
 from splitaudit_core.defences import Defence
 from splitaudit_core.errors import InputError, memory_errors_as, writing
 from splitaudit_core.extensions import copy_in, source_of
-from splitaudit_core.inversion.settings import DecoderInversion
+from splitaudit_core.inversions import DecoderInversion
 from splitaudit_core.models.architecture import LAYOUT, Architecture
 from splitaudit_core.parties import (
     AUXILIARY_DATA,
@@ -48,11 +50,11 @@ from splitaudit_core.parties import (
 from splitaudit_core.runtime.compute import Compute
 from splitaudit_core.runtime.files import Weights, read_tensors, write_bytes, write_json, write_tensors
 from splitaudit_core.runtime.seeds import derive_seed, without_sweep_suffix
-from splitaudit_core.settings import ComputeSettings, ImageFormat
+from splitaudit_core.settings import ComputeSettings
 from splitaudit_core.wire.credentials import CERTIFICATE, PRIVATE_KEY, token_digest
 
 PACKAGES = ("splitaudit", "torch", "grpcio", "flwr", "numpy")
-MAX_OWN_IMAGES = 50_000  # For a curious server's decoder.
+MAX_OWN_ROWS = 50_000  # For a curious server's decoder.
 MESSAGE_OVERHEAD = 1 << 16
 
 
@@ -92,7 +94,7 @@ def reopen_run(config: Config, out: Path, inputs: Inputs | None = None) -> RunPl
         with lock_folder(out):
             for path in out.rglob(Party.file_name):
                 write_json(path, json.loads(path.read_bytes()) | {"network": config.network.model_dump()})
-            config = plan.config.model_copy(update={"network": config.network})
+            config = plan.config.changed(network=config.network)
             (plan := plan.model_copy(update={"config": config})).write(out)
     if plan.environment.get("code", code_digest()) != code_digest():
         with lock_folder(out):
@@ -111,28 +113,29 @@ class Preparation:
         self._config = config = with_training_inversions(self.config)
         self._dataset = self._inputs.dataset(config)
         require_room((min(config.training.batch_size, len(self._dataset.train)), *self._dataset.shape), 4)
-        self._victim = build_victim(config, self._dataset)
+        self._modality = modality = _modality(config, self._inputs)
+        self._victim = build_victim(config, replace(self._dataset, modality=modality))
         self._public = read_public_weights(config.public_weights, self._victim.model) if config.public_weights else {}
         self._architecture = Architecture(
             name="own" if self._victim.layout else config.model.name,
             width=config.model.width,
             server_layers=config.model.server_layers,
             classes=self._victim.classes,
-            images=_image_format(config, self._inputs),
+            modality=modality,
             defences=config.defence,
         )
         self._clients = HonestClients(config, self._dataset)
         self._attackers = [
             enrol(each, config, self._inputs, self._victim.classes, self._clients.steps) for each in config.attack
         ]
-        self._own_images = {
-            each.id: self._inputs.images(config, each.data) if each.data else self._dataset.test.pixels
+        self._own_data = {
+            each.id: self._inputs.auxiliary(config, each.data) if each.data else self._dataset.test.data
             for each in config.inversion
             if isinstance(each, DecoderInversion)
         }
         self._trials = {name: Preparation(trial, self._inputs) for name, trial in cost_trials(config).items()}
         self._environment = environment(config.compute)
-        self._seats: dict[str, str] = {}
+        self._token_digests: dict[str, str] = {}
         _check_message_sizes(config, self._victim, self._dataset.shape)
 
     @property
@@ -150,7 +153,7 @@ class Preparation:
             self._as_written,
             data=self._inputs.dataset_digest(self._config),
             model=model,
-            images=partial(self._inputs.images_digest, self._config),
+            auxiliary=partial(self._inputs.auxiliary_digest, self._config),
         )
 
     def model_digest(self, weights: Weights) -> str:
@@ -194,20 +197,20 @@ class Preparation:
             run.server,
             training=config.training,
             server=config.server,
-            pretrained=config.pretrained,
+            pretrained=config.plan.pretrained,
             steps_per_epoch=self._clients.steps,
             clients=[run.client(index).name for index in range(config.training.clients)],
             attacks=[attacker.enrolment for attacker in self._attackers],
             inversions=[each.model_dump(exclude={"data"}) for each in config.inversion],
             observed_steps=self._clients.observed_steps,
             query_budget=self._clients.query_budget,
-            seat_by_token_digest=self._seats,
+            token_digests=self._token_digests,
         )
         write_bytes(run.server / PRIVATE_KEY, private_key)
         write_tensors(run.server / INITIAL_WEIGHTS, self._victim.model.whole.state_dict())
-        for inversion_id, pixels in self._own_images.items():
-            share = auxiliary_share(pixels, MAX_OWN_IMAGES, config.seed, self._dataset.shape)
-            write_pixels(run.records.own_images(inversion_id), share)
+        for inversion_id, data in self._own_data.items():
+            share = auxiliary_share(data, MAX_OWN_ROWS, config.seed, self._modality)
+            write_stored(run.records.own_data(inversion_id), share)
 
     def _write_client(self, folder: Path, position: int) -> None:
         name, training = folder.name, self._config.training
@@ -225,7 +228,7 @@ class Preparation:
             self._clients.shard(position).write(folder / TRAINING_DATA)
 
     def _write_attacker(self, folder: Path, attacker: Attacker) -> None:
-        tokens = [self._token(seat) for seat in attacker.enrolment.seats]
+        tokens = [self._token(client) for client in attacker.enrolment.clients]
         entry = attacker.attack.model_dump(exclude={"data"})
         self._write_party(AttackerParty, folder, tokens=tokens, attack=entry, honest=self._clients.traffic)
         _copy_code(folder, [attacker.attack])
@@ -234,10 +237,8 @@ class Preparation:
         if attacker.samples is not None:
             attacker.samples.write(folder / TRAINING_DATA)
         if attacker.auxiliary is not None:
-            pixels = auxiliary_share(
-                attacker.auxiliary, attacker.attack.queries, self._config.seed, self._dataset.shape
-            )
-            write_pixels(folder / AUXILIARY_DATA, pixels)
+            data = auxiliary_share(attacker.auxiliary, attacker.attack.queries, self._config.seed, self._modality)
+            write_stored(folder / AUXILIARY_DATA, data)
 
     def _write_party(self, kind: type[Party], folder: Path, **fields: Any) -> None:
         config = self._config
@@ -255,9 +256,9 @@ class Preparation:
         if self._victim.layout:
             write_bytes(folder / LAYOUT, self._victim.layout)
 
-    def _token(self, seat: str) -> str:
+    def _token(self, client: str) -> str:
         token = secrets.token_urlsafe()
-        self._seats[token_digest(token)] = seat
+        self._token_digests[token_digest(token)] = client
         return token
 
 
@@ -266,25 +267,21 @@ def _copy_code(folder: Path, entries: Iterable[Attack | Defence]) -> None:
         write_bytes(copy_in(folder, source), source.read_bytes())
 
 
-def _image_format(config: Config, inputs: Inputs) -> ImageFormat:
-    data, dataset = config.data, inputs.dataset(config)
-    channels = dataset.shape[0]
-    measured = inputs.statistics(config) if data.mean is None or data.std is None else ([], [])
-    statistics = {}
-    for key, given, fallback in zip(("mean", "std"), (data.mean, data.std), measured, strict=True):
-        values = tuple(fallback) if given is None else given
-        if len(values) not in (1, channels):
-            raise InputError(f"data.{key} has {len(values)} values, but the images have {channels} channels")
-        statistics[key] = values * (channels // len(values))
-    augment = data.augment if data.augment is not None else ("crop",) if data.source in WRITING else ("crop", "flip")
-    return ImageFormat(shape=dataset.shape, augment=augment, **statistics)
+def _modality(config: Config, inputs: Inputs) -> Modality:
+    """Of a config that has been resolved."""
+    data, modality = config.data, inputs.dataset(config).modality
+    assert data.mean is not None and data.std is not None
+    if unfit := sorted(set(data.augment or ()) - set(modality.augmentations)):
+        raise InputError(f'data.augment has "{unfit[0]}", which does not apply to {modality.noun}')
+    augment = modality.augment if data.augment is None else data.augment
+    return modality.normalised_by((data.mean, data.std)).model_copy(update={"augment": augment})
 
 
-def _check_message_sizes(config: Config, victim: Victim, image_shape: tuple[int, int, int]) -> None:
+def _check_message_sizes(config: Config, victim: Victim, input_shape: tuple[int, ...]) -> None:
     sizes = {
         "a batch of activations": 4
         * config.training.batch_size
-        * math.prod(victim.model.activation_shape(image_shape)),
+        * math.prod(victim.model.activation_shape(input_shape)),
         "the client-side model": sum(tensor.nbytes for tensor in victim.model.client.state_dict().values()),
     }
     for what, size in sizes.items():

@@ -10,7 +10,17 @@ from splitaudit.evaluation.results import AttackResult, InversionResult, sharpes
 from splitaudit.runs.folder import RunFolder
 from splitaudit.sweeps.cell_results import AttackRecord, CellResults
 
-ATTACK_FIGURES = {"victim_accuracy", "accuracy", "fidelity", "queries", "seconds", "fit_seconds", "curves"}
+ATTACK_FIGURES = {
+    "victim_accuracy",
+    "accuracy",
+    "fidelity",
+    "balanced_accuracy",
+    "balanced_fidelity",
+    "queries",
+    "seconds",
+    "fit_seconds",
+    "curves",
+}
 
 
 class Outcome(Caveated):
@@ -25,13 +35,15 @@ class Outcome(Caveated):
     victim_accuracy: float | None = None
     accuracy: float | None = None
     fidelity: float | None = None
+    balanced_accuracy: float | None = None
+    balanced_fidelity: float | None = None
     queries: int | None = None
     seconds: float | None = None
     fit_seconds: float | None = None
     fgsm: float | None = None
     pgd: float | None = None
     accuracy_lost: float | None = None
-    flagged_at: int | None = None  # The queries of one seat, if every seat was flagged.
+    flagged_at: int | None = None  # The queries of one client, if every client was flagged.
     false_alarms: int | None = None
     inversion_mse: float | None = None  # Beside an attack, these are the best of any inversion.
     inversion_ssim: float | None = None
@@ -85,8 +97,8 @@ def _outcome(
             outcome.flagged_at = max(flag.queries for flag in flags)
     if best := sharpest(inversions):
         outcome.inversion_mse, outcome.mean_image_mse = best.mse, best.mean_image.mse if best.mean_image else None
-        outcome.inversion_ssim = max(each.ssim for each in inversions if each.ssim is not None)
-        outcome.picture = f"{place(found.run)}/{best.picture}"
+        outcome.inversion_ssim = max((each.ssim for each in inversions if each.ssim is not None), default=None)
+        outcome.picture = best.picture and f"{place(found.run)}/{best.picture}"
     outcome.error = next((each.error for each in (*parts, work.cost) if each and each.error), None)
     outcome.status = "failed" if outcome.error else "done"
     return outcome

@@ -8,17 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from splitaudit.config.derived import victim_config
 from splitaudit.config.identity import Identity, code_digest, short_name
 from splitaudit.config.inputs import Inputs
-from splitaudit.config.schema import NOTHING_PUBLIC, AssessmentSettings, Config
+from splitaudit.config.schema import Config
 from splitaudit.evaluation.caveats import Caveat
 from splitaudit.runs.prepare import Preparation
 from splitaudit.sweeps.grid import Cell
 from splitaudit_attacker.attacks import Attack
-from splitaudit_core.models.architecture import BUILT_IN
-from splitaudit_core.settings import ServerSettings, TrainingSettings
-
-NO_TRIALS = AssessmentSettings(cost=False, adapt=False)
 
 
 @dataclass
@@ -52,35 +49,6 @@ def plan_groups(cells: Sequence[Cell], inputs: Inputs) -> list[Group]:
 def run_name(work: object) -> str:
     """Other code may attack better with the same settings, so it reuses nothing."""
     return short_name([code_digest(), work])
-
-
-def victim_config(config: Config, train_at: int | None) -> Config | None:
-    """None where the victim must be trained in the same run as its attacks and inversions."""
-    if (
-        config.pretrained
-        or config.training.mode == "scratch"
-        or (config.inverts_training and config.training.mode == "frozen")
-        or any(each.epoch is not None for each in config.inversion)
-    ):
-        return None
-    # A defence acts at the cut where it trains, and its cost is measured there.
-    cut = train_at if train_at and not config.defence else config.model.server_layers
-    model = config.model.model_copy(update={"server_layers": cut})
-    return training_alone(config.model_copy(update={"model": model}), finetuned=False)
-
-
-def training_alone(config: Config, *, finetuned: bool) -> Config:
-    """Without what does not bear on the victim, so that all who need the same one find it under the same name."""
-    training = config.training
-    if not finetuned:
-        # From scratch, a user's model has its weights reset, so only a built-in one trains as for a frozen server.
-        kept = {"mode": "scratch"} if training.mode == "scratch" and config.model.name not in BUILT_IN else {}
-        training = TrainingSettings.model_validate(
-            training.model_dump(exclude={"mode", "finetune_learning_rate"}) | kept
-        )
-    unused = {"attack": (), "inversion": (), "server": ServerSettings(), "transfer": None}
-    model = config.model.model_copy(update={"public_weights": NOTHING_PUBLIC})
-    return config.model_copy(update={"model": model, "training": training, "assessment": NO_TRIALS, **unused})
 
 
 def _id_in_sweep(attack: Attack, identity: Identity) -> str:

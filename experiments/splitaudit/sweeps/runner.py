@@ -9,17 +9,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from splitaudit.backends.machines import machines_at
-from splitaudit.config.assessment import DEFENDED, UNDEFENDED, cost_trials
+from splitaudit.config.derived import cost_trials, training_alone, with_victim
 from splitaudit.config.identity import short_name
 from splitaudit.config.inputs import Inputs
-from splitaudit.config.schema import NOTHING_PUBLIC, Config
-from splitaudit.evaluation.results import Cost, Results
+from splitaudit.config.schema import Config
+from splitaudit.evaluation.cost import measure_cost
+from splitaudit.evaluation.results import Results
 from splitaudit.runs.folder import RunFolder, RunPlan
 from splitaudit.runs.permissions import make_private
 from splitaudit.runs.prepare import Preparation, reopen_run
 from splitaudit.sweeps.cell_results import CellResults, Work, gather
 from splitaudit.sweeps.grid import CASE, Cell
-from splitaudit.sweeps.planning import Group, plan_groups, run_name, training_alone
+from splitaudit.sweeps.planning import Group, plan_groups, run_name
 from splitaudit_core.errors import InputError, RunError
 from splitaudit_core.parties import Manifest, lock_folder
 from splitaudit_core.runtime.compute import check_threads
@@ -41,7 +42,7 @@ class Sweep:
         self._cells, self._out, self._inputs = cells, out, inputs or Inputs()
         self.groups = plan_groups([cell for cell in cells if not cell.after], self._inputs)
         plan_groups([cell for cell in cells if cell.after], self._inputs)
-        self._preparing = threading.Lock()  # It seeds torch's one generator.
+        self._preparing = threading.Lock()  # Initialisers draw from torch's one generator.
         self._training: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def run(self, ray: str | None, gpus: float | None, *, progress: bool) -> list[CellResults]:
@@ -70,8 +71,8 @@ class Sweep:
             try:
                 if not (run := runs[cell.after, cell.config.seed]):
                     raise InputError(f'"{cell.after}", which this case starts from, failed')
-                model = cell.config.model.model_copy(update={"start_from": str(run.records.victim), "weights": None})
-                Preparation(config := cell.config.model_copy(update={"model": model}), self._inputs)
+                config = cell.config.changed(model={"start_from": str(run.records.victim), "weights": None})
+                Preparation(config, self._inputs)
                 ready[replace(cell, config=config)] = cell
             except InputError as error:
                 found[cell] = gather(cell, cell.config, Work({}, error=str(error)), {})
@@ -86,9 +87,9 @@ class Sweep:
         except (RunError, InputError) as failure:
             log.warning("sweep: %s", error := str(failure))
         finished = _finished_runs(folder)
-        if finished and (trials := self._trials(group.config)):
-            defended = trials.get(DEFENDED, next(iter(finished.values())))
-            cost = Cost.between(defended, trials[UNDEFENDED], afresh=DEFENDED in trials)
+        if finished:
+            trials = cost_trials(group.config)
+            cost = measure_cost(trials, lambda name: self._trial(trials[name]), next(iter(finished.values())))
         return Work(finished, victim, cost, error)
 
     def _complete(self, group: Group, folder: Path, victim: RunFolder | None) -> None:
@@ -100,26 +101,19 @@ class Sweep:
         if earlier.runs and not pending and not inversions:
             return
         # The sweep runs the trials itself, since groups share them.
-        assessment = group.config.assessment.model_copy(update={"cost": False, "adapt": False})
-        work = {"attack": tuple(pending.values()), "inversion": inversions, "assessment": assessment}
-        config = group.config.model_copy(update=work)
+        assessment = {"cost": False, "adapt": False}
+        config = group.config.changed(attack=tuple(pending.values()), inversion=inversions, assessment=assessment)
         if victim:
-            config = _with_victim(config, victim)
+            config = with_victim(config, victim.records.victim, RunPlan.read(victim.root).architecture.modality)
         run = RunFolder(folder / short_name([*pending, bool(inversions)]))
         with self._preparing:
             plan = reopen_run(config, run.root, self._inputs)
         _borrow_checkpoints(run, plan, earlier.runs)
         self._machines.execute(run, plan)
 
-    def _trials(self, config: Config) -> dict[str, Results | str]:
-        trials: dict[str, Results | str] = {}
-        for name, trial in cost_trials(config).items():
-            try:
-                alone = training_alone(trial, finetuned=trial.training.mode == "finetune")
-                trials[name] = Results.read(self._trained_victim(alone).root)
-            except RunError as error:
-                trials[name] = str(error)
-        return trials
+    def _trial(self, config: Config) -> Results:
+        alone = training_alone(config, finetuned=config.training.mode == "finetune")
+        return Results.read(self._trained_victim(alone).root)
 
     def _trained_victim(self, config: Config) -> RunFolder:
         with self._preparing:
@@ -128,26 +122,10 @@ class Sweep:
         with self._training[name]:
             if not run.results.exists():
                 # It will stand for this config in every cell, so no client may be missing from it.
-                network = config.network.model_copy(update={"min_clients": None})
                 with self._preparing:
-                    plan = reopen_run(config.model_copy(update={"network": network}), run.root, self._inputs)
+                    plan = reopen_run(config.changed(network={"min_clients": None}), run.root, self._inputs)
                 self._machines.execute(run, plan)
         return run
-
-
-def _with_victim(config: Config, victim: RunFolder) -> Config:
-    """The config as if the user had brought those weights, with all that their training settled."""
-    images = RunPlan.read(victim.root).architecture.images
-    model = {
-        "weights": str(victim.records.victim),
-        "start_from": None,
-        "public_weights": config.public_weights or NOTHING_PUBLIC,
-        "already_defended": True,
-    }
-    data = {"class_order": config.reading.class_order, "mean": images.mean, "std": images.std}
-    return config.model_copy(
-        update={"model": config.model.model_copy(update=model), "data": config.data.model_copy(update=data)}
-    )
 
 
 def _borrow_checkpoints(run: RunFolder, plan: RunPlan, earlier_runs: Iterable[RunFolder]) -> None:

@@ -28,8 +28,19 @@ FIGURES = (
     "inversion_mse",
     "inversion_ssim",
     "mean_image_mse",
+    "balanced_accuracy",
+    "balanced_fidelity",
 )
-SHARES = ("victim_accuracy", "accuracy", "fidelity", "fgsm", "pgd", "accuracy_lost")
+SHARES = (
+    "victim_accuracy",
+    "accuracy",
+    "fidelity",
+    "fgsm",
+    "pgd",
+    "accuracy_lost",
+    "balanced_accuracy",
+    "balanced_fidelity",
+)
 
 
 class Spread(BaseModel):

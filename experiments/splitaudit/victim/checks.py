@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from splitaudit.config.schema import Config
 from splitaudit.victim.own_model import SMALLER
-from splitaudit_core.data.sources import Dataset
+from splitaudit_core.data.modality import Modality
+from splitaudit_core.data.reading.dataset import Dataset
 from splitaudit_core.errors import InputError, memory_errors_as
 from splitaudit_core.models.allocations import WeighedOperations
 from splitaudit_core.models.copies import trial
@@ -18,36 +19,37 @@ from splitaudit_core.models.cutting.program import logits_of
 from splitaudit_core.models.cutting.split import SplitModel
 from splitaudit_core.runtime.compute import Compute
 from splitaudit_core.runtime.memory import require_memory
-from splitaudit_core.runtime.seeds import generator_for
 
-RESHAPE = "data.size and data.channels change their shape"
-FEWER_PIXELS = "lower data.size or model.width"
+RESHAPE = {
+    "images": 'data.size and data.channels change their shape. If they are not images, set data.kind = "signals"',
+    "signals": "They reach the model as they lie in their file. Grey images must be saved before normalisation",
+    "table": "A row has its numbers first, then each category one-hot, then a flag for each number that may be missing",
+    "features": "A flag follows them for each feature that has missing values",
+}
+SMALLER_INPUTS = "lower data.size or model.width"
 # Steps of a backward pass that leave the values as they are.
 REARRANGING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Clone", "ToCopy", "Alias", "Select", "Slice")
 SERVER_COPIES = 3  # Of the weights: as read, in the model, and as saved.
 LEARNING_COPIES = 3  # More, for the gradients, their momentum and a checkpoint.
 
 
-def example_images(shape: tuple[int, ...]) -> Tensor:
-    return torch.randn(2, *shape, generator=generator_for("example images"))
-
-
 @contextmanager
-def passing_images(shape: tuple[int, ...]) -> Iterator[None]:
+def passing_inputs(modality: Modality) -> Iterator[None]:
     """Explain a failure of the model's forward pass."""
-    what = f"the model's pass over images shaped {shape}"
+    inputs = f"{modality.noun} shaped {modality.shape}"
+    what = f"the model's pass over {inputs}"
     try:
-        with memory_errors_as(InputError, what), WeighedOperations(what, FEWER_PIXELS):
+        with memory_errors_as(InputError, what), WeighedOperations(what, SMALLER_INPUTS):
             yield
     except InputError:
         raise
     except Exception as error:
-        raise InputError(f"model.name: the model cannot take images shaped {shape}: {error}. {RESHAPE}") from None
+        raise InputError(f"model.name: the model cannot take {inputs}: {error}. {RESHAPE[modality.kind]}") from None
 
 
 def count_outputs(model: nn.Module, dataset: Dataset, *, trained: bool) -> int:
-    with trial(model) as copy, passing_images(dataset.shape):
-        logits = logits_of(copy.requires_grad_().eval()(example_images(dataset.shape)))
+    with trial(model) as copy, passing_inputs(dataset.modality):
+        logits = logits_of(copy.requires_grad_().eval()(dataset.modality.example()))
     if not isinstance(logits, Tensor) or logits.dim() != 2:
         raise InputError("model.name: the model must return one tensor of logits, shaped rows x classes")
     if (logits >= 0).all() and torch.allclose(logits.sum(1), torch.ones(len(logits))):
@@ -76,13 +78,13 @@ def _ends_in_sigmoid(logits: Tensor) -> bool:
     return step is not None and step.name().startswith(("Sigmoid", "Hardsigmoid"))
 
 
-def check_cut(halves: SplitModel, model: nn.Module, shape: tuple[int, ...], server_layers: int) -> None:
-    images = example_images(shape)
-    with trial(model) as copy, torch.no_grad(), passing_images(shape):
-        expected = logits_of(copy.eval()(images.clone()))
+def check_cut(halves: SplitModel, model: nn.Module, modality: Modality, server_layers: int) -> None:
+    inputs = modality.example()
+    with trial(model) as copy, torch.no_grad(), passing_inputs(modality):
+        expected = logits_of(copy.eval()(inputs.clone()))
     both = nn.ModuleList([halves.client, halves.server])
-    with trial(both) as (client, server), torch.no_grad(), passing_images(shape):
-        if not isinstance(activations := client.eval()(images.clone()), Tensor):
+    with trial(both) as (client, server), torch.no_grad(), passing_inputs(modality):
+        if not isinstance(activations := client.eval()(inputs.clone()), Tensor):
             raise InputError(f"model.server_layers is {server_layers}, but one tensor must cross the cut")
         logits = server.eval()(activations.clone())
     # Tracing follows one path, and leaves out hooks on the modules that it looks into.
@@ -113,14 +115,14 @@ def weigh_weights(model: nn.Module, config: Config, copies: int = 1) -> None:
 
 def copies_in_a_run(config: Config) -> int:
     """A low estimate of how many copies of the weights a run's processes hold at once."""
-    if not _trains(config):
+    if not config.plan.stages:
         return SERVER_COPIES + bool(config.attack) * (1 + LEARNING_COPIES)
     return SERVER_COPIES + LEARNING_COPIES + config.compute.client_processes(config.training.clients)
 
 
 def weigh_activations(model: nn.Module, config: Config, dataset: Dataset) -> None:
     """Training keeps a batch's activations for the backward pass."""
-    if not _trains(config):
+    if not config.plan.stages:
         return
     sizes: dict[int, int] = {}
 
@@ -128,18 +130,16 @@ def weigh_activations(model: nn.Module, config: Config, dataset: Dataset) -> Non
         sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
-    images = example_images(dataset.shape)
-    with trial(model) as copy, passing_images(dataset.shape):
+    inputs = dataset.modality.example()
+    with trial(model) as copy, passing_inputs(dataset.modality):
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            copy.train()(images)
+            copy.train()(inputs)
         weights = {each.untyped_storage().data_ptr() for each in copy.parameters()}
     rows = min(config.training.batch_size, math.ceil(len(dataset.train) / config.training.clients))
-    needed = sum(size for place, size in sizes.items() if place not in weights) * rows // len(images)
+    needed = sum(size for place, size in sizes.items() if place not in weights) * rows // len(inputs)
     if Compute(config.compute).device.type == "cpu":
         require_memory(
-            needed, f"the activations of a batch of {rows} images", f"{FEWER_PIXELS}, or training.batch_size"
+            needed,
+            f"the activations of a batch of {rows} {dataset.modality.noun}",
+            f"{SMALLER_INPUTS}, or training.batch_size",
         )
-
-
-def _trains(config: Config) -> bool:
-    return not config.pretrained or config.training.mode != "frozen"

@@ -11,13 +11,16 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from splitaudit.config.inputs import Inputs
 from splitaudit.config.schema import Config
-from splitaudit.victim.build import build_network
+from splitaudit.victim.build import DEFENCE_SEED, build_network
 from splitaudit.victim.checks import check_gradient
 from splitaudit.victim.resolve import resolve_model
 from splitaudit_core.defences import Defence
 from splitaudit_core.errors import InputError
 from splitaudit_core.models.architecture import add_defences
 from splitaudit_core.models.cutting.split import SplitModel, counted_layers, split
+from splitaudit_core.runtime.seeds import drawing_from, generator_for
+from splitaudit_core.tasks.base import Task
+from splitaudit_core.tasks.classification import Classification
 
 ROWS = 2  # The fewest that every model can take.
 
@@ -29,7 +32,7 @@ class Cut(BaseModel):
     step_bytes: int  # One client's activations and their gradient, in float32.
     client_parameters: int
     server_parameters: int
-    client_macs: int  # Multiply-adds in one image's forward pass.
+    client_macs: int  # Multiply-adds in one input's forward pass.
     server_macs: int
 
     @property
@@ -43,34 +46,34 @@ class ModelCuts:
     def __init__(self, config: Config, inputs: Inputs) -> None:
         config, _ = resolve_model(config, inputs)
         dataset = inputs.dataset(config)
-        with torch.random.fork_rng([]):
-            network = build_network(config, dataset, trained=config.pretrained)
+        network = build_network(config, dataset, trained=config.plan.pretrained)
         network.last_cut()  # A model with no valid cut is refused, with the reason.
         self._network = network.module.requires_grad_()  # Else attention takes a fused path, whose work is not counted.
-        self.image_shape, self._batch_size = dataset.shape, config.training.batch_size
+        self.task: Task = Classification(network.classes)
+        self.modality, self._batch_size = network.modality, config.training.batch_size
 
     def halves(self, server_layers: int, defences: Sequence[Defence] = ()) -> SplitModel:
         model = split(self._network, server_layers)
         if model.client.stops_gradient:
-            activations = torch.randn(ROWS, *model.activation_shape(self.image_shape))
+            activations = torch.randn(ROWS, *model.activation_shape(self.modality.shape))
             check_gradient(model, self._network, activations, server_layers)
-        add_defences(model, defences, self.image_shape)
+        with drawing_from(generator_for(DEFENCE_SEED)):
+            add_defences(model, defences, self.modality)
         model.whole.eval()
         return model
 
     def cuts(self, defences: Sequence[Defence] = ()) -> list[Cut]:
         found = []
         for server_layers in range(1, counted_layers(self._network)):
-            with suppress(
-                InputError
-            ):  # Weights that are used on both sides rule a cut out, as does a stopped gradient.
+            # Weights that are used on both sides rule a cut out, as does a stopped gradient.
+            with suppress(InputError):
                 found.append(self.measure(server_layers, defences))
         return found
 
     def measure(self, server_layers: int, defences: Sequence[Defence] = ()) -> Cut:
         model = self.halves(server_layers, defences)
         with FlopCounterMode(display=False) as counter:
-            activations = model.client(torch.zeros(ROWS, *self.image_shape))
+            activations = model.client(self.modality.example())
             client_flops = counter.get_total_flops()
             model.server(activations.clone())
         return Cut(

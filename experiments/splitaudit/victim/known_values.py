@@ -14,12 +14,12 @@ from splitaudit_core.models.weights.origins import Origin
 from splitaudit_core.runtime.files import Weights
 
 
-def known_values(own: OwnModel, settings: ModelSettings, given: Weights, images: Tensor) -> KnownValues:
+def known_values(own: OwnModel, settings: ModelSettings, given: Weights, inputs: Tensor) -> KnownValues:
     """What the model's code sets is architecture, unless training changes it or the `given` weights replace it."""
     state, buffers = own.network.state_dict(), own_buffers(own.network)
     final = state | {name: given[name].to(state[name]) for name in buffers if _fits(given.get(name), state[name])}
     origins = own.origins if _is_as_built(own, settings, given) else dict.fromkeys(state, Origin.LOADED)
-    updated = updated_buffers(own.network, images) if buffers else set()
+    updated = updated_buffers(own.network, inputs) if buffers else set()
     constants = {
         name: final[name]
         for name, built in buffers.items()
@@ -29,7 +29,7 @@ def known_values(own: OwnModel, settings: ModelSettings, given: Weights, images:
     }
     # A number that no gradient reaches, as after `.item()`, is a setting like any float in the code.
     numbers = [name for name, value in buffers.items() if value.numel() == 1 and name not in {*constants, *updated}]
-    constants |= {name: final[name] for name in unfittable_buffers(own.network, numbers, images)}
+    constants |= {name: final[name] for name in unfittable_buffers(own.network, numbers, inputs)}
     starts = {
         name: state[name]
         for name in (*dict(own.network.named_parameters()), *buffers)
@@ -54,7 +54,7 @@ def _fits(given: Tensor | None, own: Tensor) -> bool:
     return given is not None and given.shape == own.shape
 
 
-def unknown_and_unfittable(model: SplitModel, known: KnownValues, images: Tensor) -> list[str]:
+def unknown_and_unfittable(model: SplitModel, known: KnownValues, inputs: Tensor) -> list[str]:
     """Running statistics are not among them: the scale and the shift that follow can make up for those."""
     names = [
         name for name in own_buffers(model.server) if name not in known.constants and not name.endswith(STATISTICS)
@@ -62,7 +62,7 @@ def unknown_and_unfittable(model: SplitModel, known: KnownValues, images: Tensor
     if not names:
         return []
     with trial(model.client) as client:
-        activations = client.eval()(images.clone()).detach()
+        activations = client.eval()(inputs.clone()).detach()
     return sorted(unfittable_buffers(model.server, names, activations))
 
 

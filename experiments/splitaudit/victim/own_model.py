@@ -3,9 +3,10 @@
 import importlib.util
 import site
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from inspect import signature
 from pathlib import Path
 from types import ModuleType
 
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from splitaudit.config.schema import ModelSettings
 from splitaudit_core.errors import InputError
 from splitaudit_core.extensions import describe
-from splitaudit_core.models.architecture import BUILT_IN
+from splitaudit_core.models.builtin.catalogue import BUILT_IN
 from splitaudit_core.models.copies import plain_copy
 from splitaudit_core.models.cutting.tracing import programs
 from splitaudit_core.models.weights.origins import Origin, OriginTracker
@@ -31,8 +32,9 @@ class OwnModel:
     origins: dict[str, Origin]  # By the names in its state dict.
 
 
-def own_model(settings: ModelSettings) -> OwnModel:
-    return _build(settings.name, settings.width) if settings.module is None else _adopt(settings.module)
+def own_model(settings: ModelSettings, **sizes: int) -> OwnModel:
+    """A function gets those of `sizes` that it has a parameter for, with no default."""
+    return _build(settings.name, settings.width, sizes) if settings.module is None else _adopt(settings.module)
 
 
 def is_installed(module_name: str) -> bool:
@@ -59,7 +61,7 @@ def _adopt(given: nn.Module) -> OwnModel:
     return OwnModel(model, modules, [repr(given).encode()], origins)
 
 
-def _build(reference: str, width: float) -> OwnModel:
+def _build(reference: str, width: float, sizes: Mapping[str, int]) -> OwnModel:
     file, _, function = reference.rpartition(":")
     if not file:
         raise InputError(f'model.name is "{reference}": choose {", ".join(BUILT_IN)}, or write "model.py:build"')
@@ -73,7 +75,10 @@ def _build(reference: str, width: float) -> OwnModel:
             with OriginTracker(SMALLER) as tracker:
                 # From the source: Python's cached bytecode misses an edit that keeps the file's size and second.
                 exec(compile(path.read_bytes(), path, "exec"), vars(module))
-                built = getattr(module, function)(**({} if width == 1 else {"width": width}))
+                build = getattr(module, function)
+                required = [key for key, each in signature(build).parameters.items() if each.default is each.empty]
+                arguments: dict[str, float] = {key: sizes[key] for key in required if key in sizes}
+                built = build(**arguments, **({} if width == 1 else {"width": width}))
         except (Exception, SystemExit) as error:
             raise InputError(f"model.name: {describe(error, path).replace(USER_MODULE, path.name)}") from None
         if not isinstance(built, nn.Module):

@@ -3,18 +3,20 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from splitaudit.config.inputs import Inputs
 from splitaudit.config.schema import Config, DataSettings
 from splitaudit.evaluation.caveats import Caveat
-from splitaudit.victim.build import build_network, given_weights, load_given
-from splitaudit.victim.checks import passing_images
-from splitaudit.victim.normalisation import Fit, Statistics, best_fit, choices
-from splitaudit_core.models.architecture import BUILT_IN, add_defences
+from splitaudit.victim.build import DEFENCE_SEED, build_network, given_weights, load_given
+from splitaudit.victim.checks import passing_inputs
+from splitaudit.victim.normalisation import Fit, best_fit, choices
+from splitaudit_core.data.modality import Statistics
+from splitaudit_core.models.architecture import add_defences
+from splitaudit_core.models.builtin.catalogue import BUILT_IN
 from splitaudit_core.models.weights.origins import Origin
+from splitaudit_core.runtime.seeds import drawing_from, generator_for
 
 KEYS = ("mean", "std")
+LONGEST_SHOWN = 120  # A table has a mean for each column.
 UNNAMED_START = (
     "the model's function loads weights to start from, such as a pretrained backbone, and the attackers here start "
     'without them. Name their file as model.public_weights, or set that to "none" if nobody else can get them'
@@ -32,8 +34,9 @@ class _Loading:
 def resolve_model(config: Config, inputs: Inputs) -> tuple[Config, list[Caveat]]:
     """The config with those matters filled in, and what to tell the user. Resolving it again changes nothing."""
     config, of_weights = _resolve_weights(config, inputs)
-    config, of_pixels = _resolve_normalisation(config, inputs)
-    return config, [*of_weights, *of_pixels]
+    config, of_inputs = _resolve_normalisation(config, inputs)
+    notes = [Caveat(text=text, blocks=False) for text in inputs.dataset(config).notes]
+    return config, [*notes, *of_weights, *of_inputs]
 
 
 def _resolve_weights(config: Config, inputs: Inputs) -> tuple[Config, list[Caveat]]:
@@ -45,7 +48,7 @@ def _resolve_weights(config: Config, inputs: Inputs) -> tuple[Config, list[Cavea
     said = "trained" in model.model_fields_set
     if loading.head and (model.weights or model.start_from):
         return config, []
-    as_it_is = config.model_copy(update={"model": model.model_copy(update={"loads_weights": True})})
+    as_it_is = config.changed(model={"loads_weights": True})
     further = "epochs" in training.model_fields_set and training.epochs > 0 and not said
     taken_as_trained = model.trained and (said or training.epochs == 0)
     attacked = model.trained and not further
@@ -68,22 +71,24 @@ def _resolve_normalisation(config: Config, inputs: Inputs) -> tuple[Config, list
     candidates, statistics = _choices(config, inputs), (data.mean, data.std)
     if None in statistics:
         from_function = model.module is None and model.name not in BUILT_IN and config.training.mode != "scratch"
-        final = config.brings_weights or config.pretrained
+        final = config.plan.brings_weights or config.plan.pretrained
         starts = model.start_from or (from_function and _loading(config, inputs).head)
         if not (final or (starts and _fit(config, inputs).learned)):
-            # Written in, so that a sweep gives the victim that it trains the same pixels in later runs.
+            # Written in, so that a sweep gives the victim that it trains the same inputs in later runs.
             default = _by_key(next(iter(candidates.values())))
-            return config.model_copy(update={"data": data.model_copy(update=default)}), []
+            return config.changed(data=default), []
         statistics = _fit(config, inputs).statistics
         # Not marked as set, so that the caveat is given again when this config is resolved again.
         data = DataSettings.model_construct(data.model_fields_set - set(open_keys), **dict(data) | _by_key(statistics))
     name = next((name for name, each in candidates.items() if each == statistics), "the earlier choice")
+    modality = inputs.dataset(config).modality
     used = ", ".join(f"data.{key} = {[round(each, 4) for each in getattr(data, key)]}" for key in open_keys)
+    expected = "pixels" if modality.kind == "images" else "numbers"
     text = (
-        f"the config does not say how the weights expect their pixels. The usual choices were tried on training "
-        f"images, and the figures are for {name} ({used})"
+        f"the config does not say how the weights expect their {expected}. The usual choices were tried on training "
+        f"{modality.noun}, and the figures are for {name}{f' ({used})' * (len(used) <= LONGEST_SHOWN)}"
     )
-    return config.model_copy(update={"data": data}), [Caveat(text=text, blocks=False)]
+    return config.changed(data=data), [Caveat(text=text, blocks=False)]
 
 
 def _by_key(statistics: Statistics) -> dict[str, Any]:
@@ -95,14 +100,12 @@ def _as_written(data: DataSettings) -> DataSettings:
 
 
 def _choices(config: Config, inputs: Inputs) -> dict[str, Statistics]:
-    mean, std = inputs.statistics(config)
-    return choices(_as_written(config.data), (tuple(mean), tuple(std)))
+    return choices(_as_written(config.data), inputs.normalisations(config), inputs.dataset(config).modality)
 
 
 def _loading(config: Config, inputs: Inputs) -> _Loading:
     def find() -> _Loading:
-        with torch.random.fork_rng([]):
-            network = build_network(config, inputs.dataset(config))
+        network = build_network(config, inputs.dataset(config))
         assert network.own is not None
         origins = network.own.origins
         if not any(origins[name] == Origin.LOADED for name, _ in network.module.named_parameters()):
@@ -120,13 +123,13 @@ def _fit(config: Config, inputs: Inputs) -> Fit:
 
     def find() -> Fit:
         dataset = inputs.dataset(config)
-        with torch.random.fork_rng([]):
-            network = build_network(config, dataset)
-            halves = network.cut(model.server_layers) if defences else network.last_cut()
-            add_defences(halves, defences, dataset.shape)
+        network = build_network(config, dataset)
+        halves = network.cut(model.server_layers) if defences else network.last_cut()
+        with drawing_from(generator_for(DEFENCE_SEED)):
+            add_defences(halves, defences, network.modality)
             load_given(halves, given_weights(config, network.module), config)
-            with passing_images(dataset.shape):
-                return best_fit(halves.whole.eval(), dataset.train, candidates)
+            with passing_inputs(dataset.modality):
+                return best_fit(halves.whole.eval(), dataset.train, dataset.modality, candidates)
 
     given = model.name, model.module, model.width, model.weights, model.start_from
     cut = (model.server_layers, repr(defences)) if defences else None

@@ -1,1 +1,1 @@
-"""The guard: it compares each batch with honest traffic before the server answers. docs/defences.md explains it."""
+"""Acting on a detector's objections. The detectors themselves are defences, in splitaudit_core/defences/."""

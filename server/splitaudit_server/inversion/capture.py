@@ -13,16 +13,16 @@ from splitaudit_server.rpc.client_state import ClientState
 
 
 class Capture:
-    def __init__(self, party: ServerParty, epoch: int | None, client: Weights) -> None:
-        """`epoch` is None for the finished victim. `client` is the half that the clients are about to use."""
+    def __init__(self, party: ServerParty, epoch: int | None, half: Weights) -> None:
+        """`epoch` is None for the finished victim. `half` is the one that the clients are about to use."""
         self._epoch, self._clients = epoch, party.clients
         self._wanted = max((each.images for each in party.inversions if each.epoch == epoch), default=0)
-        self._tensors = {f"client/{name}": value for name, value in snapshot(client).items()} if self._wanted else {}
+        self._tensors = {f"client/{name}": value for name, value in snapshot(half).items()} if self._wanted else {}
 
-    def add(self, seat: ClientState, step: Step) -> None:
+    def add(self, client: ClientState, step: Step) -> None:
         # After its first step a learning client has weights that the server has not seen.
-        if self._wanted > 0 and seat.name in self._clients and (self._epoch is None or step.step == 0):
-            self._tensors[f"batch/{step.step}/{self._clients.index(seat.name)}"] = step.activations
+        if self._wanted > 0 and client.name in self._clients and (self._epoch is None or step.step == 0):
+            self._tensors[f"batch/{step.step}/{self._clients.index(client.name)}"] = step.activations
             self._wanted -= len(step.activations)
 
     def save(self, records: ServerRecords) -> None:

@@ -1,4 +1,4 @@
-"""Inversion by a decoder, trained on the server's own images."""
+"""Inversion by a decoder, trained on the server's own data."""
 
 import math
 from collections.abc import Callable
@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from splitaudit_core.data.images.pixels import Pixels, augment, denormalise, normalise, shuffled_rows
+from splitaudit_core.data.stored import Stored, shuffled_rows
 from splitaudit_core.defences.client import ClientDefences
-from splitaudit_core.inversion.decoders import Decoder
-from splitaudit_core.inversion.settings import DecoderInversion
+from splitaudit_core.defences.parts import ClientSetup
+from splitaudit_core.inversions import DecoderInversion
 from splitaudit_core.optim.schedules import rate_factor
 from splitaudit_core.optim.soap import Soap
 from splitaudit_core.runtime.files import snapshot
@@ -22,16 +22,16 @@ HELD_SHARE, MAX_HELD, CHECKS = 0.1, 256, 8
 
 
 def train_decoder(
-    settings: DecoderInversion, replica: Replica, pixels: Pixels, generator: torch.Generator
+    settings: DecoderInversion, replica: Replica, data: Stored, generator: torch.Generator
 ) -> Callable[[Tensor], Tensor]:
-    """The decoder as it was when it did best on those of `pixels` that it was not trained on."""
-    compute, held = replica.compute, max(1, min(MAX_HELD, int(HELD_SHARE * len(pixels))))
-    views = _Views(replica, pixels[held:] if len(pixels) > 1 else pixels, generator)
-    row_bytes = 4 * (math.prod(replica.activation_shape) + math.prod(pixels.shape[1:]))
+    """The decoder as it was when it did best on those of `data` that it was not trained on."""
+    compute, held = replica.compute, max(1, min(MAX_HELD, int(HELD_SHARE * len(data))))
+    views = _Views(replica, data[held:] if len(data) > 1 else data, generator)
+    row_bytes = 4 * (math.prod(replica.activation_shape) + math.prod(replica.architecture.modality.shape))
     count = min(settings.steps * settings.batch_size // USES_OF_A_VIEW + 2, MAX_CACHE_BYTES // row_bytes)
-    activations, targets = views.pairs(views.pixels, count)
-    check_activations, check_targets = views.pairs(pixels[:held], held)
-    decoder = compute.place(Decoder(settings.level, replica.activation_shape, replica.architecture.images.shape))
+    activations, targets = views.pairs(views.data, count)
+    check_activations, check_targets = views.pairs(data[:held], held)
+    decoder = compute.place(replica.architecture.modality.decoder(settings.level, replica.activation_shape))
     optimiser = Soap([{"params": list(decoder.parameters())}])
     order = shuffled_rows(len(targets), settings.steps * settings.batch_size, generator).view(settings.steps, -1)
 
@@ -58,30 +58,29 @@ def train_decoder(
 
 
 class _Views:
-    """Images and their activations, made as a client would make them, through the same defences."""
+    """Rows and their activations, made as a client would make them, through the same defences."""
 
-    def __init__(self, replica: Replica, pixels: Pixels, generator: torch.Generator) -> None:
-        self.pixels, self._replica, self._generator = pixels, replica, generator
-        self._format = replica.architecture.images
-        self._shield = ClientDefences(
-            replica.architecture, replica.half, replica.activation_shape, replica.compute, learns=False
-        )
-        self._shield.warm_up(lambda _: self._inputs(pixels, shuffled_rows(len(pixels), replica.rows, generator)))
+    def __init__(self, replica: Replica, data: Stored, generator: torch.Generator) -> None:
+        self.data, self._replica, self._generator = data, replica, generator
+        self._modality = replica.architecture.modality
+        setup = ClientSetup(replica.half, self._modality, replica.activation_shape, replica.compute, learns=False)
+        self._defences = ClientDefences(replica.architecture.defences, setup)
+        self._defences.warm_up(lambda _: self._inputs(data, shuffled_rows(len(data), replica.rows, generator)))
 
-    def pairs(self, pixels: Pixels, count: int) -> tuple[Tensor, Tensor]:
+    def pairs(self, data: Stored, count: int) -> tuple[Tensor, Tensor]:
         replica, activations, targets = self._replica, [], []
         batches = math.ceil(count / replica.rows)
-        order = shuffled_rows(len(pixels), batches * replica.rows, self._generator).view(batches, -1)
-        for step in replica.metrics.track("encoding the server's images", batches):
-            inputs = self._inputs(pixels, order[step], again=step * replica.rows >= len(pixels))
+        order = shuffled_rows(len(data), batches * replica.rows, self._generator).view(batches, -1)
+        for step in replica.metrics.track("encoding the server's data", batches):
+            inputs = self._inputs(data, order[step], again=step * replica.rows >= len(data))
             with torch.no_grad(), replica.compute.fast():
                 plain = replica.half(inputs)
-            activations.append(self._shield.protect(inputs, plain, step)[0].float())
-            targets.append(denormalise(inputs, self._format))
+            activations.append(self._defences.protect(inputs, plain, step)[0].float())
+            targets.append(self._modality.to_values(inputs))
         return torch.cat(activations), torch.cat(targets)
 
-    def _inputs(self, pixels: Pixels, rows: Tensor, *, again: bool = False) -> Tensor:
-        batch = pixels[rows.to(pixels.device)]
+    def _inputs(self, data: Stored, rows: Tensor, *, again: bool = False) -> Tensor:
+        batch = data[rows.to(data.device)]
         if again or self._replica.half.training:
-            return augment(batch, self._format, self._generator)
-        return normalise(batch, self._format)
+            return self._modality.augmented(batch, self._generator)
+        return self._modality.prepare(batch)

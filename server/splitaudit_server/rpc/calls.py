@@ -60,13 +60,13 @@ class Leave:
 
 
 Request = Join | Fetch | Step | Predict | Sync | Heartbeat | Leave
-# A gradient is encoded by the gRPC thread, while the model's thread moves on. Bytes are a reply that many seats share.
+# The gRPC thread encodes a gradient, while the model's thread moves on. Bytes are a reply that many clients share.
 Reply = Message | Tensor | bytes
 
 
 @dataclass
 class Call:
-    seat: str
+    client: str
     request: Request
     outcome: Reply | Refusal | None = None
     ended: threading.Event = field(default_factory=threading.Event)

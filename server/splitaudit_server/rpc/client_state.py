@@ -26,7 +26,7 @@ COMPLETED = Leave(completed=True)
 
 @dataclass
 class Turn:
-    """Where a seat stands in its session."""
+    """Where a client stands in its session."""
 
     max_rows: int
     schedule: pb.Schedule | None  # None on a frozen server, which has no syncs.
@@ -42,7 +42,7 @@ class ClientWeights:
 
 @dataclass
 class QueryPool:
-    """Queries left, to one seat or to all the seats of an attack."""
+    """Queries left, to one client or to all the clients of an attack."""
 
     queries: int
 
@@ -130,7 +130,7 @@ class ClientState:
         self.left, self._answered, self._weights = self.left or how, None, None
         self.hang_up(_out_of_turn("this client has left the run"))
 
-    def unseat(self) -> None:
+    def end_session(self) -> None:
         """Take it out of its session. A Join that is waiting goes on waiting."""
         self.turn = self._answered = self._weights = None
         self._end_fetch(_no_session())

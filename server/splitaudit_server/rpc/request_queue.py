@@ -1,6 +1,6 @@
 """Calls arrive in any order and wait here.
 
-The model's thread takes them in an order of its own, so arrival order never changes a result, and the seats need no
+The model's thread takes them in an order of its own, so arrival order never changes a result, and the clients need no
 locks.
 """
 
@@ -16,8 +16,8 @@ from splitaudit_server.rpc.client_state import ClientState
 
 
 class RequestQueue:
-    def __init__(self, seats: Iterable[ClientState]) -> None:
-        self.seats = {seat.name: seat for seat in seats}
+    def __init__(self, clients: Iterable[ClientState]) -> None:
+        self.clients = {client.name: client for client in clients}
         self._inbox: queue.SimpleQueue[Call] = queue.SimpleQueue()
         self._closing = threading.Lock()
         self._closed: str | None = None
@@ -30,11 +30,11 @@ class RequestQueue:
             else:
                 self._inbox.put(call)
 
-    def wait_for(self, seats: Collection[ClientState], timeout: float | None) -> ClientState | None:
-        """The first of `seats` that has a request waiting or has left, or None after `timeout` seconds."""
+    def wait_for(self, clients: Collection[ClientState], timeout: float | None) -> ClientState | None:
+        """The first of `clients` that has a request waiting or has left, or None after `timeout` seconds."""
         expiry = None if timeout is None else time.monotonic() + timeout
         self.deliver()  # Refusals are quick even while the awaited calls are always there already.
-        while not (ready := next((seat for seat in seats if seat.waiting or seat.left), None)):
+        while not (ready := next((client for client in clients if client.waiting or client.left), None)):
             try:
                 if expiry is not None and time.monotonic() >= expiry:
                     return None
@@ -44,7 +44,7 @@ class RequestQueue:
         return ready
 
     def deliver(self) -> None:
-        """Hand the calls that have come so far to their seats."""
+        """Hand the calls that have come so far to their clients."""
         for _ in range(self._inbox.qsize()):
             self._deliver(self._inbox.get())
 
@@ -52,8 +52,8 @@ class RequestQueue:
         with self._closing:
             self._closed = reason
         self.deliver()
-        for seat in self.seats.values():
-            seat.hang_up(Refusal(StatusCode.ABORTED, reason))
+        for client in self.clients.values():
+            client.hang_up(Refusal(StatusCode.ABORTED, reason))
 
     def _deliver(self, call: Call) -> None:
-        self.seats[call.seat].receive(call)
+        self.clients[call.client].receive(call)

@@ -17,12 +17,12 @@ from splitaudit_core.errors import RunError
 from splitaudit_core.parties import ServerParty
 from splitaudit_core.wire import splitaudit_pb2 as pb
 from splitaudit_core.wire.channels import channel_options, split_address
-from splitaudit_core.wire.codec import MalformedTensor, encode
+from splitaudit_core.wire.codec import MalformedTensor, encode_gradient
 from splitaudit_core.wire.credentials import CERTIFICATE, PRIVATE_KEY, read_credential, token_digest
 from splitaudit_server.rpc.calls import Call, Fetch, Heartbeat, Join, Leave, Refusal, Request
 from splitaudit_server.rpc.validation import Validator
 
-MAX_OPEN_CALLS = 8  # For one seat. A client needs two, and a connection that died unnoticed may hold some.
+MAX_OPEN_CALLS = 8  # For one client. A client needs two, and a connection that died unnoticed may hold some.
 SPARE_THREADS = 8
 HEALTH_THREADS = 2
 STOP_GRACE = 5.0
@@ -32,10 +32,11 @@ Parser = Callable[[Any], Request]
 
 class Service:
     def __init__(self, party: ServerParty, validator: Validator, submit: Callable[[Call], None]) -> None:
-        self._seats, self._submit = party.seat_by_token_digest, submit
-        self._lines = {seat: threading.Semaphore(MAX_OPEN_CALLS) for seat in self._seats.values()}
-        # Enough for every line, so that no client can keep another waiting for a thread. They start only when needed.
-        self.threads = ThreadPoolExecutor(MAX_OPEN_CALLS * len(self._lines) + SPARE_THREADS)
+        self._clients, self._submit = party.token_digests, submit
+        self._cut = validator.cut
+        self._open_calls = {client: threading.Semaphore(MAX_OPEN_CALLS) for client in self._clients.values()}
+        # Enough for every open call, so that no client keeps another waiting for a thread. They start when needed.
+        self.threads = ThreadPoolExecutor(MAX_OPEN_CALLS * len(self._open_calls) + SPARE_THREADS)
         methods = {
             "Join": self._method(pb.JoinRequest, lambda message: Join()),
             "Fetch": self._method(pb.FetchRequest, lambda message: Fetch(message.epoch)),
@@ -57,8 +58,8 @@ class Service:
 
         def handle(messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
             try:
-                with self._line(context) as seat:
-                    return self._await_reply(Call(seat, _read(messages, kind, parse)), context)
+                with self._open_call(context) as client:
+                    return self._await_reply(Call(client, _read(messages, kind, parse)), context)
             except Refusal as refusal:
                 return context.abort(refusal.status, str(refusal))
 
@@ -66,16 +67,16 @@ class Service:
         return grpc.stream_unary_rpc_method_handler(handle)
 
     @contextmanager
-    def _line(self, context: grpc.ServicerContext) -> Iterator[str]:
+    def _open_call(self, context: grpc.ServicerContext) -> Iterator[str]:
         token = dict(context.invocation_metadata()).get("authorization", "").removeprefix("Bearer ")
-        if (seat := self._seats.get(token_digest(token))) is None:
+        if (client := self._clients.get(token_digest(token))) is None:
             raise Refusal(StatusCode.UNAUTHENTICATED, "unknown token: is this folder from the server's own run?")
-        if not self._lines[seat].acquire(blocking=False):
+        if not self._open_calls[client].acquire(blocking=False):
             raise Refusal(StatusCode.RESOURCE_EXHAUSTED, f"this client already has {MAX_OPEN_CALLS} calls open")
         try:
-            yield seat
+            yield client
         finally:
-            self._lines[seat].release()
+            self._open_calls[client].release()
 
     def _await_reply(self, call: Call, context: grpc.ServicerContext) -> bytes:
         if context.add_callback(call.ended.set):  # Frees this thread if the connection drops.
@@ -83,9 +84,7 @@ class Service:
             call.ended.wait()
         match call.outcome:
             case Tensor() as gradient:
-                reply = pb.StepReply()
-                encode(gradient, reply.gradient)
-                return reply.SerializeToString()
+                return encode_gradient(self._cut, gradient).SerializeToString()
             case Message() as message:
                 return message.SerializeToString()
             case bytes() as serialised:

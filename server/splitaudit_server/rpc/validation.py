@@ -8,36 +8,45 @@ from grpc import StatusCode
 from torch import Tensor
 
 from splitaudit_core.runtime.files import Weights
+from splitaudit_core.tasks.base import Task
 from splitaudit_core.wire import splitaudit_pb2 as pb
 from splitaudit_core.wire.codec import decode
+from splitaudit_core.wire.named_tensors import LARGEST_INTEGER, CutFormat
 from splitaudit_server.rpc.calls import Predict, Refusal, Step, Sync
 
 
 @dataclass(frozen=True)
 class Validator:
-    activation_shape: tuple[int, ...]
-    classes: int
+    cut: CutFormat
+    task: Task
     client_weights: Weights  # Only their names, shapes and dtypes matter.
 
     def step(self, message: pb.StepRequest) -> Step:
-        activations, labels = self._activations(message.activations), decode(message.labels, "labels")
-        if labels.dtype != torch.int64:
-            raise _invalid(f"labels must be int64, not {labels.dtype}")
-        if labels.shape != (rows := len(activations),):
-            raise _invalid(f"labels must be shaped ({rows},), one for each row, not {tuple(labels.shape)}")
-        if labels.min() < 0 or labels.max() >= self.classes:
-            raise _invalid(f"labels must be from 0 to {self.classes - 1}")
+        activations, labels = self._packed(message), decode(message.labels, "labels")
+        if fault := self.task.label_fault(labels, len(activations)):
+            raise _invalid(fault)
         return Step(message.epoch, message.step, activations, labels)
 
     def predict(self, message: pb.PredictRequest) -> Predict:
-        return Predict(0, message.step, self._activations(message.activations))
+        return Predict(0, message.step, self._packed(message))
+
+    def _packed(self, message: pb.StepRequest | pb.PredictRequest) -> Tensor:
+        activations, extras = self._activations(message.activations), {}
+        if set(message.extras) != {extra.name for extra in self.cut.extras}:
+            raise _invalid(f"the extras of this cut are: {', '.join(each.name for each in self.cut.extras) or 'none'}")
+        for extra in self.cut.extras:
+            extras[extra.name] = tensor = decode(message.extras[extra.name], extra.name)
+            _require_form(tensor, extra.name, extra.dtype, (len(activations), *extra.shape))
+            if extra.dtype == torch.int64 and (np.abs(tensor.numpy().astype(np.float64)) > LARGEST_INTEGER).any():
+                raise _invalid(f"{extra.name} must lie within {LARGEST_INTEGER:,} of zero")
+        return self.cut.pack(activations, extras)
 
     def _activations(self, message: pb.Tensor) -> Tensor:
         activations = decode(message, "activations")
         if activations.dtype not in (torch.float32, torch.bfloat16):
             raise _invalid(f"activations must be float32 or bfloat16, not {activations.dtype}")
-        if activations.dim() == 0 or activations.shape[1:] != self.activation_shape:
-            raise _invalid(f"activations must be shaped rows x {self.activation_shape}, not {tuple(activations.shape)}")
+        if activations.dim() == 0 or activations.shape[1:] != self.cut.shape:
+            raise _invalid(f"activations must be shaped rows x {self.cut.shape}, not {tuple(activations.shape)}")
         if not len(activations):
             raise _invalid("a step needs at least one row")
         _require_finite(activations, "activations")
@@ -51,15 +60,16 @@ class Validator:
         weights = {name: decode(message.client_weights[name], name) for name in self.client_weights}
         for name, tensor in weights.items():
             expected = self.client_weights[name]
-            if (tensor.dtype, tensor.shape) != (expected.dtype, expected.shape):
-                raise _invalid(
-                    f"{name} must be {expected.dtype} of shape {tuple(expected.shape)}, "
-                    f"not {tensor.dtype} of shape {tuple(tensor.shape)}"
-                )
-            _require_finite(tensor, name)
+            _require_form(tensor, name, expected.dtype, tuple(expected.shape))
             if name.endswith("running_var") and tensor.min() < 0:
                 raise _invalid(f"{name} holds a negative variance")
         return Sync(message.epoch, weights)
+
+
+def _require_form(tensor: Tensor, name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+    if (tensor.dtype, tensor.shape) != (dtype, shape):
+        raise _invalid(f"{name} must be {dtype} of shape {shape}, not {tensor.dtype} of shape {tuple(tensor.shape)}")
+    _require_finite(tensor, name)
 
 
 def _require_finite(tensor: Tensor, name: str) -> None:

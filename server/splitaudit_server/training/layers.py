@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import torch
+from grpc import StatusCode
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from splitaudit_core.optim.schedules import MomentumSGD
+from splitaudit_core.optim.sgd import NamedSGD
 from splitaudit_core.runtime.compute import Compute, all_finite, peak
 from splitaudit_core.settings import TrainingSettings
+from splitaudit_core.tasks.base import Task
 from splitaudit_server.rpc.calls import Refusal, Step
 from splitaudit_server.training.limits import MAX_ACTIVATION, too_large
 
@@ -22,13 +23,20 @@ OVERFLOW = "these activations overflow the server's layers"
 class ForwardPass:
     def __init__(self, module: nn.Module, activations: Tensor, arithmetic: Arithmetic) -> None:
         self.activations = activations.detach().requires_grad_()
-        with arithmetic():
-            # A copy, as the first layer may work in place.
-            self.logits = module(self.activations.to(torch.float32, copy=True)).float()
+        try:
+            with arithmetic():
+                # A copy, as the first layer may work in place.
+                self.logits = module(self.activations.to(torch.float32, copy=True)).float()
+        except IndexError:
+            raise Refusal(
+                StatusCode.INVALID_ARGUMENT, "an extra holds an index that the model has no entry for"
+            ) from None
 
-    def differentiate(self, labels: Tensor, weights: Sequence[Tensor] = ()) -> tuple[Tensor, Tensor, list[Tensor]]:
+    def differentiate(
+        self, task: Task, labels: Tensor, weights: Sequence[Tensor] = ()
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """The loss, and its gradients for the activations and for `weights`."""
-        loss = F.cross_entropy(self.logits, labels.to(self.logits.device))
+        loss = task.losses(self.logits, labels.to(self.logits.device)).mean()
         gradient, *weight_gradients = torch.autograd.grad(
             loss, [self.activations, *weights], materialize_grads=True, retain_graph=not weights
         )
@@ -40,13 +48,13 @@ class ForwardPass:
 class FrozenLayers:
     """Answers in eval mode and float32, and never changes."""
 
-    def __init__(self, module: nn.Module, compute: Compute) -> None:
-        self._module, self._compute = module.eval().requires_grad_(False), compute
+    def __init__(self, module: nn.Module, task: Task, compute: Compute) -> None:
+        self._module, self._task, self._compute = module.eval().requires_grad_(False), task, compute
         self._latest: ForwardPass | None = None
 
     def gradient(self, step: Step, screen: Screen = lambda logits: None) -> Tensor:
         forward = self._forward(step.activations)
-        gradient = forward.differentiate(step.labels)[1]
+        gradient = forward.differentiate(self._task, step.labels)[1]
         screen(forward.logits.detach())
         return gradient
 
@@ -73,28 +81,28 @@ class LearningLayers:
     def __init__(
         self,
         module: nn.Module,
+        task: Task,
         compute: Compute,
         settings: TrainingSettings,
         *,
         gradient_limit: float,
         under_attack: bool,
     ) -> None:
-        self.optimiser = MomentumSGD(module, settings)
+        self.optimiser, self._task = NamedSGD(module, settings), task
         self._module, self._device, self._gradient_limit = module.train(), compute.device, gradient_limit
         self._arithmetic: Arithmetic = compute.fast_float32 if under_attack else compute.fast
         # A mask may hold infinities from the start.
         self._buffers = [buffer for buffer in module.buffers() if all_finite(buffer)]
-        self._pending: list[Tensor] = []
         self.losses: list[float] = []
 
     def gradient(self, step: Step, screen: Screen) -> Tensor:
-        """The weights move at the next `update`."""
+        """The weights move at the optimiser's next `update`."""
         if peak(step.activations) > MAX_ACTIVATION:
             raise too_large(f"activations over {MAX_ACTIVATION:g} could overflow the server's layers")
         statistics = [buffer.clone() for buffer in self._buffers]
         try:
             forward = ForwardPass(self._module, step.activations.to(self._device), self._arithmetic)
-            loss, gradient, weight_gradients = forward.differentiate(step.labels, self.optimiser.parameters)
+            loss, gradient, weight_gradients = forward.differentiate(self._task, step.labels, self.optimiser.parameters)
             if not (nn.utils.get_total_norm(weight_gradients) <= self._gradient_limit and all_finite(*self._buffers)):
                 raise too_large(OVERFLOW)
             screen(forward.logits.detach())
@@ -102,14 +110,6 @@ class LearningLayers:
             for buffer, earlier in zip(self._buffers, statistics, strict=True):
                 buffer.copy_(earlier)
             raise
-        if self._pending:
-            weight_gradients = [total + part for total, part in zip(self._pending, weight_gradients, strict=True)]
-        self._pending = weight_gradients
+        self.optimiser.add(weight_gradients)
         self.losses.append(loss.item())
         return gradient
-
-    def update(self, learning_rate: float) -> None:
-        """Apply the sum of the gradients since the last update."""
-        if self._pending:
-            self.optimiser.step(self._pending, learning_rate)
-            self._pending = []

@@ -8,9 +8,10 @@ import torch
 from grpc import StatusCode
 from torch import Tensor, nn
 
+from splitaudit_core.data.modality import Modality
 from splitaudit_core.runtime.compute import peak
 from splitaudit_core.runtime.files import Weights
-from splitaudit_core.runtime.seeds import generator_for, seed_layers
+from splitaudit_core.runtime.seeds import drawing_from, generator_for
 from splitaudit_server.rpc.calls import Refusal
 
 MAX_ACTIVATION = 1e6
@@ -31,7 +32,7 @@ def gradient_limit(weights: list[Tensor], peak_rate: float) -> float:
 
 
 class UploadLimits:
-    def __init__(self, client: nn.Module, image_shape: tuple[int, ...], device: torch.device) -> None:
+    def __init__(self, client: nn.Module, modality: Modality, device: torch.device) -> None:
         """`client` holds the first weights, and is overwritten by each upload."""
         parameters = dict(client.named_parameters(remove_duplicate=False))
         self._limits = {
@@ -40,7 +41,7 @@ class UploadLimits:
             if tensor.is_floating_point()
         }
         self._trial = client.train()
-        self._images = torch.randn(2, *image_shape, generator=generator_for("trial")).to(device)
+        self._inputs = modality.example().to(device)
 
     def begin_epoch(self, offered: Weights) -> None:
         self._output_limit = min(MAX_ACTIVATION, MAX_OUTPUT_GROWTH * max(MIN_OUTPUT, self._largest_output(offered)))
@@ -60,5 +61,5 @@ class UploadLimits:
     @torch.no_grad()
     def _largest_output(self, weights: Weights) -> float:
         self._trial.load_state_dict(weights)
-        seed_layers("trial")
-        return peak(self._trial(self._images.clone()))
+        with drawing_from(generator_for("trial"), self._inputs.device):
+            return peak(self._trial(self._inputs.clone()))

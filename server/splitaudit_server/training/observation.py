@@ -13,19 +13,19 @@ from splitaudit_server.training.step import StepHandler
 OBSERVATION = "observation"
 
 
-def observe(context: ServerContext, layers: FrozenLayers, offer: ClientWeights, client: Weights) -> None:
+def observe(context: ServerContext, layers: FrozenLayers, offer: ClientWeights, half: Weights) -> None:
     party, participants, handler = context.party, Participants(context, ()), StepHandler(context, layers, OBSERVATION)
     schedule = pb.Schedule(epochs=1, steps_per_epoch=party.observed_steps, frozen=True)
 
-    def admit(seat: ClientState) -> None:
-        context.admit(seat, OBSERVATION, Turn(party.training.batch_size, schedule), offer)
+    def admit(client: ClientState) -> None:
+        context.admit(client, OBSERVATION, Turn(party.training.batch_size, schedule), offer)
 
     participants.assemble(admit)
-    capture = Capture(party, None, client)
+    capture = Capture(party, None, half)
     for step in context.metrics.track("observing honest clients", party.observed_steps):
         serve_round(participants, handler, (party.seed, OBSERVATION, step), capture.add)
-    for seat in participants.seats:
-        take_upload(participants, seat, 0, lambda weights: None)
+    for client in participants.clients:
+        take_upload(participants, client, 0, lambda weights: None)
     capture.save(context.records)
     handler.record()
-    write_tensors(context.records.calibration, handler.watch.state() if handler.watch else {})
+    write_tensors(context.records.calibration, handler.state())

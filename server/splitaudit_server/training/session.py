@@ -24,6 +24,8 @@ from splitaudit_server.training.step import StepHandler
 
 log = logging.getLogger(__name__)
 
+DEFENCES = "guard"  # Their section in the checkpoints of format 1.
+
 
 @dataclass(frozen=True)
 class TrainingStage:
@@ -34,11 +36,11 @@ class TrainingStage:
     server_rate: float
     client_rate: float
     branch_epochs: tuple[int, ...]
-    captured: bool  # An inversion's epoch counts in this course.
+    captured: bool  # An inversion's epoch counts in this stage.
 
 
 class TrainingSession:
-    """Trains from `first_epoch` of a course to its end. With attackers it is a branch, and saves no checkpoints."""
+    """Trains from `first_epoch` of a stage to its end. With attackers it is a branch, and saves no checkpoints."""
 
     def __init__(
         self,
@@ -53,23 +55,25 @@ class TrainingSession:
         self._settings, self._steps = context.party.training, context.party.steps_per_epoch
         self._branch, self._participants = bool(attackers), Participants(context, attackers)
         self._checkpoints = Checkpoints(context.folder, stage.name)
-        # Limits come from the course's first weights, so that neither a resume nor a patient attacker can move them.
+        # Limits come from the stage's first weights, so that neither a resume nor a patient attacker can move them.
         first = context.model(stage.initial_weights)
-        self._upload_limits = UploadLimits(
-            first.client, context.party.architecture.images.shape, context.compute.device
-        )
+        self._upload_limits = UploadLimits(first.client, context.party.architecture.modality, context.compute.device)
         limit = gradient_limit(list(first.server.parameters()), stage.server_rate)
         self._model = context.model(
             self._checkpoints.load(first_epoch, "model") if first_epoch else stage.initial_weights
         )
         self._layers = LearningLayers(
-            self._model.server, context.compute, self._settings, gradient_limit=limit, under_attack=self._branch
+            self._model.server,
+            context.party.architecture.task,
+            context.compute,
+            self._settings,
+            gradient_limit=limit,
+            under_attack=self._branch,
         )
         self._handler = StepHandler(context, self._layers, name)
         if first_epoch:
             self._layers.optimiser.load(self._checkpoints.load(first_epoch, "velocity"))
-            if self._handler.watch:
-                self._handler.watch.load(self._checkpoints.load(first_epoch, "guard"))
+            self._handler.load(self._checkpoints.load(first_epoch, DEFENCES))
         self._offer = client_weights(self._model, first_epoch)
 
     def run(self) -> Weights:
@@ -85,14 +89,14 @@ class TrainingSession:
             self._synchronise(epoch)
             seconds, rows, loss = time.monotonic() - started, self._rows, fmean(self._layers.losses or [0.0])
             self._context.metrics.record(session=self._name, epoch=epoch + 1, loss=loss, images=rows, seconds=seconds)
-            log.info("%s: epoch %d, loss %.4f, %.0f images/s", self._name, epoch + 1, loss, rows / seconds)
+            log.info("%s: epoch %d, loss %.4f, %.0f rows/s", self._name, epoch + 1, loss, rows / seconds)
         self._context.metrics.progress(self._name, 1, 1)
         return snapshot(self._model.whole.state_dict())
 
-    def _admit(self, seat: ClientState) -> None:
+    def _admit(self, client: ClientState) -> None:
         epoch = self._offer.epoch
         missed = self._context.records.absences().get(self._stage.name, {}).get(epoch - 1, ())
-        has_checkpoint = 0 < epoch == self._first_epoch and seat.name not in missed
+        has_checkpoint = 0 < epoch == self._first_epoch and client.name not in missed
         schedule = pb.Schedule(
             first_epoch=epoch,
             epochs=self._settings.epochs,
@@ -102,8 +106,8 @@ class TrainingSession:
             kept_epochs=() if self._branch else self._stage.branch_epochs,
             checkpointed=not self._branch,
         )
-        self._context.admit(seat, self._name, Turn(self._settings.batch_size, schedule, epoch), self._offer)
-        seat.ejected = self._handler.ejects(seat)
+        self._context.admit(client, self._name, Turn(self._settings.batch_size, schedule, epoch), self._offer)
+        client.ejected = self._handler.ejects(client)
 
     def _round(self, epoch: int, step: int) -> None:
         done, total, skipped = epoch * self._steps + step, self._settings.epochs * self._steps, self._first_epoch
@@ -112,15 +116,15 @@ class TrainingSession:
         capturing = step == 0 and self._stage.captured and not self._branch
         capture = Capture(self._context.party, epoch, self._model.client.state_dict()) if capturing else None
 
-        def served(seat: ClientState, request: Step) -> None:
+        def served(client: ClientState, request: Step) -> None:
             self._rows += len(request.labels)
             if capture:
-                capture.add(seat, request)
+                capture.add(client, request)
             if self._settings.update == "sequential":
-                self._layers.update(rate)
+                self._layers.optimiser.update(rate)
 
         serve_round(self._participants, self._handler, (self._context.party.seed, epoch, step), served)
-        self._layers.update(rate)
+        self._layers.optimiser.update(rate)
         if capture:
             capture.save(self._context.records)
 
@@ -128,27 +132,26 @@ class TrainingSession:
         aggregator, average = Aggregator(self._settings), self._model.client.state_dict()
         self._upload_limits.begin_epoch(average)
 
-        def accept(seat: ClientState, weights: Weights) -> None:
-            if not self._handler.distrusts(seat):
+        def accept(client: ClientState, weights: Weights) -> None:
+            if not self._handler.distrusts(client):
                 self._upload_limits.check(weights)
                 aggregator.add(weights)
 
         synced = [
-            seat
-            for seat in self._participants.seats
-            if take_upload(self._participants, seat, epoch, partial(accept, seat))
+            client
+            for client in self._participants.clients
+            if take_upload(self._participants, client, epoch, partial(accept, client))
         ]
         if not all(map(self._handler.distrusts, synced)):
             self._model.client.load_state_dict(aggregator.result())
         self._context.records.record_absences(self._name, epoch, self._participants.absent)
         self._handler.record()
-        if watch := self._handler.watch:
-            watch.end_epoch()
+        self._handler.end_epoch()
         if not self._branch:
             # Before any client can start the next epoch, so that none is ever more than one checkpoint ahead.
             state = {"model": self._model.whole.state_dict(), "velocity": self._layers.optimiser.velocity}
-            state |= {"guard": watch.state()} if watch else {}
+            state[DEFENCES] = self._handler.state()
             self._checkpoints.save(epoch + 1, state, keep=self._stage.branch_epochs)
         self._offer = client_weights(self._model, epoch + 1)
-        for seat in synced:
-            seat.offer(self._offer)
+        for client in synced:
+            client.offer(self._offer)

@@ -63,7 +63,7 @@ def test_every_attack_steals_the_model_with_the_victims_files_out_of_reach(froze
 
     results = json.loads((run / "results.json").read_text())
     test = np.load(inputs / "digits.npz")
-    statistics = json.loads((run / "run.json").read_text())["architecture"]["images"]
+    statistics = json.loads((run / "run.json").read_text())["architecture"]["modality"]
     images = (torch.from_numpy(test["x_test"])[:, None] / 255 - statistics["mean"][0]) / statistics["std"][0]
 
     def predict(weights):

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 import splitaudit
 from splitaudit_client.batches import EpochBatches
-from splitaudit_core.data.images.pixels import ImageSet
+from splitaudit_core.data.stored import LabelledSet
 from splitaudit_core.models.architecture import build_split
 from splitaudit_core.parties import ClientParty
 from support import NO_TRIALS, command, run_in_threads, write_config
@@ -38,7 +38,7 @@ def test_the_server_inverts_what_it_received_at_the_epoch_that_was_asked(config,
     captured, party = load_file(run / "server" / "captures" / "epoch-1.safetensors"), ClientParty.read(run / "client-1")
     client = build_split(party.architecture, run / "client-1").client
     client.load_state_dict({name[7:]: value for name, value in captured.items() if name.startswith("client/")})
-    inputs, _ = EpochBatches(party, ImageSet(**load_file(run / "client-1" / "data.safetensors")), 1)[0]
+    inputs, _ = EpochBatches(party, LabelledSet.read(run / "client-1" / "data.safetensors", "cpu"), 1)[0]
     torch.testing.assert_close(captured["batch/0/1"], client.train()(inputs), atol=1e-4, rtol=0)
 
 

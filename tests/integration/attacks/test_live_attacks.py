@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import splitaudit
 from splitaudit_attacker.attacks import gm
-from splitaudit_attacker.oracles import base as oracle
+from splitaudit_attacker.oracles import over_grpc as oracle
 from support import PATIENCE, connect, identical, in_thread, run_in_threads, serve_in_thread, train_in_threads
 
 STEPS, BATCH = 15, 32  # 1440 images over three clients.

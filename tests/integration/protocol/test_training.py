@@ -13,7 +13,7 @@ import models
 import splitaudit
 from samples import subset
 from splitaudit_client.batches import EpochBatches
-from splitaudit_core.data.images.pixels import ImageSet
+from splitaudit_core.data.stored import LabelledSet
 from splitaudit_core.parties import ClientParty
 from splitaudit_core.settings import ComputeSettings
 from support import PATIENCE, UnreliableLink, address_of, identical, started, train_in_threads
@@ -25,7 +25,7 @@ UNAUGMENTED = {"augment": [], "mean": [0.5], "std": [0.25]}
 def batches(run, client, epoch, steps):
     folder = run / f"client-{client}"
     data = load_file(folder / "data.safetensors")
-    order = EpochBatches(ClientParty.read(folder), ImageSet(**data), epoch).rows[:steps]
+    order = EpochBatches(ClientParty.read(folder), LabelledSet(data["pixels"], data["labels"]), epoch).rows[:steps]
     return [((data["pixels"][rows] / 255 - 0.5) / 0.25, data["labels"][rows]) for rows in order]
 
 

@@ -43,7 +43,7 @@ def test_a_streamed_run_equals_one_in_memory(config, inputs, tmp_path):
         )
         found[stream] = splitaudit.run(settings, tmp_path / str(stream), progress=False)
     assert found[True].complete
-    assert isinstance(load_dataset(source, Reading(stream=True)).train.pixels, ImageFiles)
+    assert isinstance(load_dataset(source, Reading(stream=True)).train.data, ImageFiles)
     assert found[True].inversions[0].mse == found[False].inversions[0].mse
     for weights in ("victim", "attacker-probe/surrogate", "attacker-softtrain/surrogate"):
         assert identical(*(tmp_path / run / f"{weights}.safetensors" for run in ("True", "False")))

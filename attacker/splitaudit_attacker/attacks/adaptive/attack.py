@@ -11,8 +11,6 @@ from splitaudit_attacker.fitting.transcript import PROBE_FIT, PUBLIC_PROBE_FIT, 
 from splitaudit_attacker.oracles.base import CutOff
 from splitaudit_attacker.synthesis.inputs import InputSource
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.defences import find
-from splitaudit_core.defences.answers import Guard
 from splitaudit_core.settings import Count, Positive
 
 
@@ -24,7 +22,7 @@ class Adaptive(Attack):
     plausible rows.
     """
 
-    takes_images: ClassVar[bool] = True
+    takes_data: ClassVar[bool] = True
     mimics_clients: ClassVar[bool] = True
     paper_fit: ClassVar[dict[str, Any]] = {}
     public_defaults: ClassVar[dict[str, Any]] = PUBLIC_PROBE_FIT
@@ -38,12 +36,12 @@ class Adaptive(Attack):
         return min(self.queries, 2 * self.latest_steps * rows_per_step)
 
     def run(self, bench: Workbench) -> Findings:
-        oracle, guard = bench.oracle, find(Guard, bench.architecture.defences)
+        oracle = bench.oracle
         window = self.latest_steps * oracle.rows_per_step // oracle.batch_size if oracle.live else None
         transcript, source = Transcript(self.memory_gb * 1e9, window), InputSource(bench, oracle.remaining, None)
         details: dict[str, int | float | str] = {}
-        if guard and guard.action != "report":
-            details = _ask_in_disguise(bench, Disguise(bench, guard, source), transcript)
+        if screening := bench.screening:
+            details = _ask_in_disguise(bench, Disguise(bench, screening.margins, source), transcript)
         else:
             for _ in bench.metrics.track("collecting gradients", oracle.remaining, oracle.batch_size):
                 rows = min(oracle.batch_size, oracle.remaining)

@@ -16,8 +16,7 @@ from torch import Tensor
 from splitaudit_attacker.attacks.adaptive.cover import KEPT_PER_CLASS, TRIAL_ROWS, Cover, Known
 from splitaudit_attacker.synthesis.inputs import InputSource
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.data.images.pixels import normalise
-from splitaudit_core.defences.answers import Guard
+from splitaudit_core.defences.base import Margins
 
 USUAL_ERRORS, CLASS_DRIFT = 0.2, 1.0  # What it supposes of honest clients: the drift is that of a single class.
 MARGIN = 0.9  # The share of the guard's tolerance that it means to use.
@@ -41,23 +40,19 @@ class Disguised:
 
 
 class Disguise:
-    def __init__(self, bench: Workbench, guard: Guard, source: InputSource) -> None:
+    def __init__(self, bench: Workbench, margins: Margins, source: InputSource) -> None:
         self._bench, self._source, self._rows = bench, source, bench.oracle.batch_size
         self._classes = classes = bench.architecture.classes
         self._cover, self._first_cover = Cover(), list[Known]()
         if bench.samples:
             samples = bench.samples[: KEPT_PER_CLASS * classes]
-            activations = bench.encode_all(
-                len(samples), lambda rows: normalise(samples.pixels[rows], bench.architecture.images)
-            )
+            activations = bench.encode_all(len(samples), lambda rows: bench.modality.prepare(samples.data[rows]))
             for activation, label in zip(activations, samples.labels.tolist(), strict=True):
                 self._cover.add(Known(activation, label, rows=TRIAL_ROWS))
-        self._spare_errors = guard.tolerance * guard.error_spread * (1 - 1 / classes - USUAL_ERRORS)
-        self._label_share = min(1, bench.honest.label_share + MARGIN * guard.tolerance * guard.skew_spread)
-        self._drift = DRIFT_MARGIN * guard.tolerance * guard.drift_spread + CLASS_DRIFT * (
-            bench.honest.label_share - 1 / classes
-        )
-        self._nearness = math.exp(-REPEAT_MARGIN * guard.tolerance * guard.repeat_spread)  # Of copies to each other.
+        self._spare_errors = margins.errors * (1 - 1 / classes - USUAL_ERRORS)
+        self._label_share = min(1, bench.honest.label_share + MARGIN * margins.skew)
+        self._drift = DRIFT_MARGIN * margins.drift + CLASS_DRIFT * (bench.honest.label_share - 1 / classes)
+        self._nearness = math.exp(-REPEAT_MARGIN * margins.repeats)  # Of copies to each other.
         self._boldness, self._wrong_energy = 0.5, 0.0
         self._guesses = self._guess()
         self.passed = self.withheld = self._setbacks = 0

@@ -19,7 +19,7 @@ from splitaudit_core.settings import Count, Index, Positive, Switch
 
 ALL_LABELS_UP_TO = 16
 SHORTLIST = 10
-# Where labels are shortlisted, the surrogate that picks them is fitted again after each of these shares of the budget.
+# Where the surrogate picks the labels or the inputs, it is fitted again after each of these shares of the budget.
 ROUNDS = (0.25, 0.5, 1.0)
 NEARLY_EXACT = 0.1
 SWEEP_BYTES = 16  # For each number of a sweep's gradients, with their copies.
@@ -32,7 +32,7 @@ class Probe(Attack):
     for each of its `labels`, and on a learning server one query. docs/probe.md has the equations.
     """
 
-    takes_images: ClassVar[bool] = True
+    takes_data: ClassVar[bool] = True
     paper_fit: ClassVar[dict[str, Any]] = {}  # It is in no paper.
     public_defaults: ClassVar[dict[str, Any]] = PUBLIC_PROBE_FIT
 
@@ -101,7 +101,7 @@ class Probe(Attack):
         """With `informed`, the surrogate has a start already."""
         evidence, earlier, images = collector.evidence, len(collector.evidence), collector.remaining
         learner, settings = Learner(bench, evidence, self.jacobian_weight, self.temperature), self.fit_for(bench)
-        for share in (1.0,) if collector.every_class or not images else ROUNDS:
+        for share in ROUNDS if collector.uses_surrogate and images else (1.0,):
             collector.collect(earlier + math.ceil(share * images) - len(evidence), informed=informed)
             if not informed:
                 learner.prepare(settings, earlier)

@@ -12,6 +12,7 @@ from splitaudit_core.runtime.dropout import without_dropout
 
 # A row takes eight times the memory while it is being read, so a batch is a small part of what can be stored.
 READOUT_SHARE, MIN_BATCH = 64, 16
+CANDIDATE_EFFORT = 2**27  # The most numbers, in all, in the inputs that it chooses among.
 
 
 class Collector:
@@ -19,13 +20,20 @@ class Collector:
         """Each image gets `labels` queries, and the answers may take `memory` bytes."""
         self._bench, self._labels, self._classes = bench, labels, bench.architecture.classes
         self.every_class = labels == self._classes
-        self.shape = bench.surrogate.activation_shape(bench.architecture.images.shape)
+        self.shape = bench.surrogate.activation_shape(bench.modality.shape)
         self.affordable = bench.oracle.remaining // labels
         room = int(memory) // Evidence.row_bytes(labels, self.shape)
         self.images = min(self.affordable, max(1, room))
         self.largest_batch = min(bench.oracle.batch_size, max(MIN_BATCH, room // READOUT_SHARE))
         self.evidence = Evidence(self.images, labels, self.shape, self._classes, bench.compute.device)
-        self.source = InputSource(bench, self.images, synthesis_steps)
+        affordable = CANDIDATE_EFFORT // (self.images * math.prod(bench.modality.shape))
+        self._candidates = max(1, min(bench.modality.candidates, affordable))
+        self.source = InputSource(bench, self.images * self._candidates, synthesis_steps)
+
+    @property
+    def uses_surrogate(self) -> bool:
+        """Whether what it asks gets better once the surrogate has been fitted."""
+        return not self.every_class or self._candidates > 1
 
     @property
     def remaining(self) -> int:
@@ -37,7 +45,9 @@ class Collector:
         # Equal batches, since a last one of a few rows would have poor statistics.
         batch = math.ceil(images / math.ceil(images / self.largest_batch)) if images else 1
         for done in self._bench.metrics.track("reading predictions", images, batch):
-            self.ask(self.source.activations(min(batch, images - done)), informed=informed)
+            rows = min(batch, images - done)
+            near_boundary = informed and self._candidates > 1
+            self.ask(self._near_boundary(rows) if near_boundary else self.source.activations(rows), informed=informed)
 
     def ask(self, activations: Tensor, *, informed: bool = False) -> tuple[Tensor, Tensor]:
         """Add these to the evidence. Returns the labels and their gradients."""
@@ -62,7 +72,16 @@ class Collector:
     def _shortlist(self, activations: Tensor, *, informed: bool) -> Tensor:
         scores = torch.rand(len(activations), self._classes, generator=self._bench.generator).to(activations.device)
         if informed:
-            with without_dropout():
-                logits = self._bench.surrogate.server.eval()(activations.clone())
-            scores.scatter_(1, logits.topk(self._labels - self._labels // 4).indices, 2)
+            scores.scatter_(1, self._logits(activations).topk(self._labels - self._labels // 4).indices, 2)
         return scores.topk(self._labels).indices
+
+    def _near_boundary(self, rows: int) -> Tensor:
+        """Of several candidates for each row, those that the surrogate is least sure of, where copies disagree."""
+        candidates = torch.cat([self.source.activations(rows) for _ in range(self._candidates)])
+        first, second = self._logits(candidates).topk(2).values.T
+        return candidates[(first - second).argsort()[:rows]]
+
+    @torch.no_grad()
+    def _logits(self, activations: Tensor) -> Tensor:
+        with without_dropout():
+            return self._bench.surrogate.server.eval()(activations.clone())

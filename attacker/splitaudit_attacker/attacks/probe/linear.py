@@ -47,7 +47,9 @@ def can_solve(bench: Workbench, shape: tuple[int, ...], memory: float) -> bool:
     affordable = (
         classes <= bench.oracle.remaining and BYTES_PER_NUMBER * classes * max(classes, math.prod(shape)) < memory
     )
-    return affordable and is_linear(bench.surrogate.server.eval(), shape, bench.generator)
+    # A mask or an index has no zero and no multiples to ask about.
+    continuous = bench.surrogate.cut_format(bench.modality.shape).continuous
+    return affordable and continuous and is_linear(bench.surrogate.server.eval(), shape, bench.generator)
 
 
 def read_linear(bench: Workbench, collector: Collector, settings: FitSettings) -> Answers:

@@ -1,1 +1,1 @@
-"""The models that a config can give by name. architecture.py lists them."""
+"""The models that a config can give by name. catalogue.py lists them."""

@@ -43,7 +43,7 @@ def saved(path, images=IMAGES, labels=LABELS, keys=("x_train", "y_train", "x_tes
 def test_every_form_reads_as_the_clean_file(tmp_path, form):
     dataset = load_dataset(saved(tmp_path, **form))
     pixels, labels = (
-        torch.cat([dataset.train.pixels, dataset.test.pixels]),
+        torch.cat([dataset.train.data, dataset.test.data]),
         torch.cat([dataset.train.labels, dataset.test.labels]),
     )
     torch.testing.assert_close(pixels, torch.from_numpy(IMAGES).permute(0, 3, 1, 2))
@@ -59,7 +59,7 @@ def test_every_form_reads_as_the_clean_file(tmp_path, form):
         ({"images": IMAGES.reshape(30, -1)}, "must be numbers shaped"),
         ({"images": IMAGES[:, :3]}, "second or last axis"),
         ({"images": IMAGES.astype(object)}, "cannot read"),
-        ({"labels": LABELS[:25]}, "one label for each of 10 images"),
+        ({"labels": LABELS[:25]}, "one label for each of 10 rows"),
         ({"labels": LABELS + 0.5}, "whole numbers or names"),
         ({"labels": LABELS * 0}, "only one class"),
         ({"labels": LABELS - 1}, "the label -1"),
@@ -71,14 +71,14 @@ def test_every_form_reads_as_the_clean_file(tmp_path, form):
 )
 def test_a_bad_file_is_explained(tmp_path, form, message):
     with pytest.raises(splitaudit.InputError, match=message):
-        load_dataset(saved(tmp_path, **form))
+        load_dataset(saved(tmp_path, **form), Reading(kind="images"))
 
 
 def test_a_test_set_is_held_out_where_there_is_none_and_no_attacker_gets_it(tmp_path):
     dataset = load_dataset(source := saved(tmp_path, keys=("x", "y")))
     assert (len(dataset.train), len(dataset.test)) == (16, 4)
-    assert len(torch.cat([dataset.train.pixels, dataset.test.pixels]).unique(dim=0)) == 20
-    assert torch.equal(load_images(source), dataset.train.pixels)
+    assert len(torch.cat([dataset.train.data, dataset.test.data]).unique(dim=0)) == 20
+    assert torch.equal(load_images(source), dataset.train.data)
 
 
 def with_parts(path, **rows):
@@ -105,9 +105,9 @@ A, B, C = slice(0, 10), slice(10, 20), slice(20, 30)
 def test_images_get_the_labels_of_their_own_part(tmp_path, rows):
     dataset = load_dataset(source := with_parts(tmp_path, **rows))
     for found, own in ((dataset.train, A), (dataset.test, B)):
-        assert np.array_equal(found.pixels.permute(0, 2, 3, 1), IMAGES[own])
+        assert np.array_equal(found.data.permute(0, 2, 3, 1), IMAGES[own])
         assert np.array_equal(found.labels, np.arange(30)[own] // 2 % 3)
-    assert load_images(source).equal(dataset.train.pixels)
+    assert load_images(source).equal(dataset.train.data)
 
 
 @pytest.mark.parametrize(
@@ -140,17 +140,17 @@ def mnist(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("channels", [None, 1, 3])
 def test_a_named_set_at_its_own_size_has_its_own_pixels(mnist, channels):
-    found = load_dataset("mnist", Reading((28, 28), channels)).train.pixels
+    found = load_dataset("mnist", Reading((28, 28), channels)).train.data
     assert found.equal(mnist.expand(-1, channels or 3, -1, -1))
     digits = load_dataset("digits", Reading((8, 8), channels))
     originals = torch.from_numpy(load_digits().images * 255 / 16).round().byte()
-    assert torch.cat([digits.train.pixels, digits.test.pixels])[:, 0].unique(dim=0).equal(originals.unique(dim=0))
+    assert torch.cat([digits.train.data, digits.test.data])[:, 0].unique(dim=0).equal(originals.unique(dim=0))
 
 
 @pytest.mark.parametrize("size", [None, (20, 20), (28, 28), (48, 40)])
 def test_a_named_set_is_resampled_once_for_victim_and_attacker(mnist, size):
     expected = conform(mnist, shape := (3, *(size or (32, 32))))
-    assert load_dataset("mnist", Reading(size)).train.pixels.equal(expected)
+    assert load_dataset("mnist", Reading(size)).train.data.equal(expected)
     assert conform(load_images("mnist", Reading(size)), shape).equal(expected)
 
 

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import splitaudit
+from splitaudit_core.data.images.format import ImageFormat
 from splitaudit_core.defences.answers import GradientClipping, GradientNoise, GradientQuantisation
 from splitaudit_core.defences.penalties import DistanceCorrelation
 from splitaudit_core.defences.perturbations import Dropout, LaplaceNoise, TopK
@@ -65,7 +66,7 @@ def test_distance_correlation_is_one_for_a_scaled_copy_and_lower_for_unrelated_r
 
 @pytest.mark.parametrize(("shape", "stride"), [((6, 8, 8), 1), ((6, 7, 8), 2), ((20,), 1), ((5, 20), 1)])
 def test_a_bottleneck_gives_the_server_its_shape_back(shape, stride):
-    narrow, widen = Bottleneck(channels=2, stride=stride).layers(shape)
+    narrow, widen = Bottleneck(channels=2, stride=stride).layers_for(shape, ImageFormat(shape=(3, 32, 32)))
     assert (sent := narrow(torch.rand(3, *shape))).numel() < torch.rand(3, *shape).numel() / 2
     assert widen(sent).shape[1:] == shape
 

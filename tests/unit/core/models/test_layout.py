@@ -7,7 +7,8 @@ from torch.nn.utils import prune
 
 import splitaudit
 from samples import OWN_BLOCKS, PRETRAINED
-from splitaudit_core.models.architecture import build_split, pack_layout
+from splitaudit_core.models.architecture import build_split
+from splitaudit_core.models.layout import pack_layout
 from splitaudit_core.parties import AttackerParty
 
 

@@ -5,7 +5,7 @@ def test_replies_have_no_room_for_predictions():
     replies = {method.output_type for method in pb.DESCRIPTOR.services_by_name["SplitLearning"].methods}
     assert {reply.name: list(reply.fields_by_name) for reply in replies} == {
         "JoinReply": ["session"],
-        "StepReply": ["gradient"],
+        "StepReply": ["gradient", "extra_gradients"],
         "FetchReply": ["client_weights"],
         "SyncReply": [],
         "HeartbeatReply": [],

@@ -52,7 +52,9 @@ def test_the_suite_covers_every_cut_each_defence_and_a_frozen_server(config):
         names = {attack.name for attack in cell.config.attack}
         assert {"probe", "train", "gan"} <= names
         assert ("adaptive" in names) == ("noise" in cell.point["case"])
-        assert cell.config.inverts_training == (cell.config.training.mode == "scratch" or "l1" in cell.point["case"])
+        assert cell.config.plan.inverts_training == (
+            cell.config.training.mode == "scratch" or "l1" in cell.point["case"]
+        )
     assert len(suite_for(config(), quick=True).cuts) == 3
 
 
@@ -79,5 +81,5 @@ def test_on_a_learning_server_only_the_users_own_attack_can_run_out_of_turns(con
 def test_weights_with_a_built_in_defence_get_a_control_that_is_trained_without_it(frozen):
     suite = Suite(ConfigTables.read(frozen(defence=[L1], model={"already_defended": True}), ()), Inputs(), quick=False)
     control = suite.control_cell(2, {"train"}, exact=True).config
-    assert (control.defence, control.pretrained, control.model.server_layers) == ((), False, 2)
+    assert (control.defence, control.plan.pretrained, control.model.server_layers) == ((), False, 2)
     assert [attack.name for attack in control.attack] == ["train"]

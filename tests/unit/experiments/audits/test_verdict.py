@@ -12,8 +12,10 @@ from splitaudit.audits.settings import HOLDINGS, AuditSettings
 from splitaudit.audits.verdict import judge
 from splitaudit.evaluation.caveats import Caveat
 from splitaudit.evaluation.results import Likeness
+from splitaudit_core.tasks.classification import Classification
 
 LIMITS = AuditSettings()
+TASK = Classification(10)
 
 
 def naming(*runs):
@@ -27,7 +29,7 @@ def attack(copy=0.45, outsider=0.4, victim=0.9, *, images=10_000, name="probe", 
         naming((0, round(share * images)), (wrong, images - round(share * images)))
         for wrong, share in enumerate((copy, victim, outsider), 1)
     ]
-    found = gains(named[0], named[1], torch.zeros(images), named[2:])
+    found = gains(TASK, named[0], named[1], torch.zeros(images), named[2:])
     return AttackScore(
         id=name,
         name=name,
@@ -70,9 +72,9 @@ def test_the_gain_is_the_share_of_the_victims_lead():
 def test_a_copy_as_accurate_as_its_victim_is_unsafe_at_a_low_fidelity():
     truth, victim = naming((0, 1000)), naming((0, 637), (1, 363))
     copy, outsider = naming((0, 635), (2, 234), (1, 131)), naming((0, 500), (3, 400), (1, 100))
-    score = attack().model_copy(update={"gains": gains(copy, victim, truth, [outsider]), "fidelity": 0.766})
+    score = attack().model_copy(update={"gains": gains(TASK, copy, victim, truth, [outsider]), "fidelity": 0.766})
     assert score.gains[1].attacker == pytest.approx(0.766)
-    assert score.gain_on("fidelity") < 0.5
+    assert score.fidelity_gain < 0.5
     assert judge(setting(attacks=[score]), LIMITS).verdict == "unsafe"
 
 
@@ -81,7 +83,7 @@ def test_the_bound_on_the_gain_covers_the_true_one(seed):
     generator, covered = torch.Generator().manual_seed(seed), 0
     for _ in range(40):
         copy, victim, outsider = (torch.rand(3, 300, generator=generator) > torch.tensor([[0.65], [0.9], [0.4]])).long()
-        covered += gains(copy, victim, torch.zeros(300), [outsider])[0].at_most >= 0.5
+        covered += gains(TASK, copy, victim, torch.zeros(300), [outsider])[0].at_most >= 0.5
     assert covered >= 34
 
 

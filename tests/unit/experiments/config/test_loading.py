@@ -61,7 +61,6 @@ def test_the_papers_recipe_yields_to_given_keys_and_survives_a_round_trip():
         ("training.learning_rate = nan", r"training\.learning_rate"),
         ("training.batch_size = 1", r"training\.batch_size"),
         ('training.mode = "fixed"', r"training\.mode: should be 'frozen', 'finetune' or 'scratch'"),
-        ("data.mean = [125.3, 123.0, 113.9]", r"data\.mean\.0"),
         ('[attack]\nname = "gm"', "double brackets"),
         ("[[attack]]\nqueries = 1", r"attack\.0\.name is missing"),
         ('[[attack]]\nname = "steal"', "no attack is called 'steal'"),
@@ -133,3 +132,8 @@ def test_a_data_sets_name_may_have_capitals_unless_a_folder_has_that_name(tmp_pa
 def test_none_may_be_written_in_any_case(word):
     tables = ConfigTables.read({"audit": {"auxiliary": word}}, [f"model.public_weights={word}"])
     assert (tables.audit().auxiliary, tables.config().model.public_weights) == (None, "none")
+
+
+def test_statistics_of_pixels_from_0_to_255_are_refused(tmp_path):
+    with pytest.raises(splitaudit.InputError, match=r"data\.mean has 125\.3, .* divide it by 255"):
+        splitaudit.prepare({"data": {"mean": [125.3, 123.0, 113.9]}}, tmp_path / "run")

@@ -57,16 +57,16 @@ def resolved(inputs, weights, tmp_path):
 @pytest.mark.parametrize("training", [{}, {"mode": "finetune"}, {"epochs": 0}])
 def test_a_function_that_loads_its_weights_is_attacked_as_it_is(resolved, training):
     config, caveats = resolved(LOAD, training=training)
-    assert config.pretrained
+    assert config.plan.pretrained
     assert not caveats
 
 
 def test_written_epochs_train_it_further_unless_it_is_called_trained(resolved):
     config, (caveat,) = resolved(LOAD, {"public_weights": "none"}, {"epochs": 3})
-    assert not (config.pretrained or caveat.blocks)
+    assert not (config.plan.pretrained or caveat.blocks)
     assert "model.trained = true" in caveat.text
-    assert resolved(LOAD, {"trained": True}, {"epochs": 3})[0].pretrained
-    assert not resolved(LOAD, {"trained": False})[0].pretrained
+    assert resolved(LOAD, {"trained": True}, {"epochs": 3})[0].plan.pretrained
+    assert not resolved(LOAD, {"trained": False})[0].plan.pretrained
 
 
 @pytest.mark.parametrize(("model", "training"), [({"trained": False}, {}), ({}, {"epochs": 3})])
@@ -78,7 +78,7 @@ def test_trained_weights_that_are_trained_further_ask_for_public_weights(resolve
 @pytest.mark.parametrize("loading", ["", "model = __import__('copy').deepcopy(model).double().float()"])
 def test_a_function_that_only_seeds_torch_is_untrained(resolved, loading):
     config, caveats = resolved(loading)
-    assert not (config.pretrained or caveats)
+    assert not (config.plan.pretrained or caveats)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_a_function_that_only_seeds_torch_is_untrained(resolved, loading):
 )
 def test_a_loaded_backbone_is_trained_and_asks_for_public_weights(resolved, head):
     config, (caveat,) = resolved(f"{LOAD}; {head}")
-    assert not config.pretrained
+    assert not config.plan.pretrained
     assert caveat.blocks
     assert "model.public_weights" in caveat.text
     assert not resolved(f"{LOAD}; {head}", {"public_weights": "none"})[1]
@@ -97,7 +97,7 @@ def test_weights_for_another_task_are_only_a_start(resolved, weights):
     for model in ({}, {"trained": False}):
         config, (caveat,) = resolved(LOAD, model, state=other)
         assert caveat.blocks
-        assert not config.pretrained
+        assert not config.plan.pretrained
 
 
 def test_a_sweep_does_not_build_the_model_again_for_each_cell(resolved, tmp_path):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from splitaudit_core.data.images.reading.arrays import Array
+from splitaudit_core.data.reading.npz import Array
 from splitaudit_core.errors import InputError
 
 DOWNLOAD_TIMEOUT = 60

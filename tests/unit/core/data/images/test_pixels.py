@@ -1,7 +1,7 @@
 import torch
 
+from splitaudit_core.data.images.format import ImageFormat
 from splitaudit_core.data.images.pixels import augment
-from splitaudit_core.settings import ImageFormat
 
 
 def test_augmentation_shifts_and_mirrors_each_image_by_its_own_draw():

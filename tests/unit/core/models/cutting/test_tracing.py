@@ -7,7 +7,7 @@ from torch import nn
 
 import splitaudit
 from networks import NETWORKS
-from splitaudit_core.models.architecture import BUILT_IN
+from splitaudit_core.models.builtin.catalogue import BUILT_IN
 from splitaudit_core.models.cutting.split import counted_layers, split
 
 
@@ -31,7 +31,7 @@ def test_every_cut_computes_what_the_model_does(name):
     [("resnet18", (128, 16, 16)), ("resnet20", (32, 16, 16)), ("resnet32", (64, 8, 8)), ("mobilenetv2", (160, 4, 4))],
 )
 def test_built_in_networks_are_cut_where_the_paper_cuts_them(name, shape):
-    assert split(BUILT_IN[name](channels=3, classes=10, width=1), 5).activation_shape((3, 32, 32)) == shape
+    assert split(BUILT_IN[name].build((3, 32, 32), 10, 1), 5).activation_shape((3, 32, 32)) == shape
 
 
 class Branching(nn.Module):

@@ -10,8 +10,9 @@ from PIL import Image
 
 import splitaudit
 from splitaudit.config.identity import digest
-from splitaudit_core.data.images.pixels import joined, loaded, read_pixels, write_pixels
+from splitaudit_core.data.images.pixels import loaded
 from splitaudit_core.data.sources import Reading, load_dataset, load_images
+from splitaudit_core.data.stored import joined, read_stored, write_stored
 from splitaudit_core.runtime.files import read_tensors, write_tensors
 
 CPU = torch.device("cpu")
@@ -72,7 +73,7 @@ def assert_reads_as(source, expected, stream=False):
     expected = torch.from_numpy(expected)
     expected = expected[:, None] if expected.ndim == 3 else expected.permute(0, 3, 1, 2)
     dataset = load_dataset(source, reading := Reading(stream=stream))
-    found = torch.cat([loaded(dataset.train.pixels), loaded(dataset.test.pixels)])
+    found = torch.cat([loaded(dataset.train.data), loaded(dataset.test.data)])
     assert found.equal(expected.expand_as(found))
     assert loaded(load_images(source, reading)).equal(found[:6])
 
@@ -118,15 +119,15 @@ def test_wide_colours_in_separate_planes_are_refused(tmp_path):
 
 def test_each_streamed_set_keeps_its_depth_when_joined_and_stored(tmp_path):
     sets = [load_images(folder(tmp_path / str(depth), shifted(GREY, depth)), STREAMED) for depth in (10, 14)]
-    write_pixels(tmp_path / "stored", joined(*sets)[torch.tensor([7, 0, 1, 6])])
-    assert np.array_equal(loaded(read_pixels(tmp_path / "stored", CPU))[:, 0], GREY[[1, 0, 1, 0]])
+    write_stored(tmp_path / "stored", joined(*sets)[torch.tensor([7, 0, 1, 6])])
+    assert np.array_equal(loaded(read_stored(tmp_path / "stored", CPU))[:, 0], GREY[[1, 0, 1, 0]])
 
 
 def test_a_streamed_run_that_recorded_no_depth_reads_what_it_was_trained_on(tmp_path):
     files = load_images(folder(tmp_path / "images", wide := shifted(GREY, 12)), STREAMED)
-    write_pixels(path := tmp_path / "stored", files)
+    write_stored(path := tmp_path / "stored", files)
     write_tensors(path, {name: read_tensors(path)[name] for name in ("paths", "image_shape")})
-    assert np.array_equal(loaded(old := read_pixels(path, CPU))[:, 0], (wide[:6] / 257).round())
+    assert np.array_equal(loaded(old := read_stored(path, CPU))[:, 0], (wide[:6] / 257).round())
     assert digest([old]) != digest([files])
 
 

@@ -28,7 +28,7 @@ def clean_folder(root, classes=("cat", "dog")):
 
 def same(first, second):
     pairs = zip((first.train, first.test), (second.train, second.test), strict=True)
-    return all(loaded(a.pixels).equal(loaded(b.pixels)) and a.labels.equal(b.labels) for a, b in pairs)
+    return all(loaded(a.data).equal(loaded(b.data)) and a.labels.equal(b.labels) for a, b in pairs)
 
 
 def test_a_messy_folder_reads_like_a_clean_one(tmp_path):
@@ -93,7 +93,7 @@ def test_numbered_classes_are_ambiguous_for_a_trained_model(tmp_path):
 
 
 def test_files_are_indexed_like_pixels(tmp_path):
-    files = load_dataset(str(clean_folder(tmp_path)), Reading(class_order="names", stream=True)).train.pixels
+    files = load_dataset(str(clean_folder(tmp_path)), Reading(class_order="names", stream=True)).train.data
     rows = torch.tensor([3, 0, 3])
     assert loaded(files[rows]).equal(loaded(files)[rows])
     assert loaded(ImageFiles.from_tensors(**files[2:5].as_tensors())).equal(loaded(files)[2:5])

@@ -8,7 +8,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from splitaudit_core.defences.answers import Guard
+from splitaudit_core.defences.base import Margins
 from splitaudit_core.runtime.seeds import generator_for
 
 SKETCH, MEMORY = 256, 4096  # Entries kept of each row, and rows kept of all clients together.
@@ -61,27 +61,29 @@ class RecentRows:
         return float(-(distances.amin(1) / length).nan_to_num(1).clamp(IDENTICAL, 1).log().mean())
 
 
-def objections(batch: Signals, usual: Sequence[Signals], classes: int, guard: Guard) -> Iterator[tuple[str, str]]:
-    """Each signal that is over its limit, with the reason in words."""
+def objections(
+    batch: Signals, usual: Sequence[Signals], classes: int, tolerance: float, least: Margins
+) -> Iterator[tuple[str, str]]:
+    """Each signal that is over its limit, with the reason in words. `tolerance` is in standard deviations."""
     if 2 * batch.rows < (fewest := min(each.rows for each in usual)):
         yield "rows", f"it sends {batch.rows} rows a step, and others at least {fewest}"
     centre, spread = _centre_and_spread([each.errors for each in usual])
     sampling = math.sqrt(max(centre * (1 - centre), 1 / batch.rows) / batch.rows)
-    if batch.errors > centre + guard.tolerance * max(spread, sampling, guard.error_spread * (1 - 1 / classes - centre)):
+    if batch.errors > centre + max(tolerance * max(spread, sampling), least.errors * (1 - 1 / classes - centre)):
         yield "errors", f"the model disagrees with {batch.errors:.0%} of its labels, and with {centre:.0%} of others'"
     centre, spread = _centre_and_spread([each.skew for each in usual])
-    if batch.skew > centre + guard.tolerance * max(spread, guard.skew_spread):
+    if batch.skew > centre + max(tolerance * spread, least.skew):
         yield "skew", f"{batch.skew:.0%} of its rows have one label, and {centre:.0%} is usual"
-    # Where each client holds few classes, some clients' images are more alike than others'.
+    # Where each client holds few classes, some clients' rows are more alike than others'.
     variety = 1 + 2 * max(0, centre - 1 / classes)
     centre, spread = _centre_and_spread([each.repeats for each in usual])
-    if batch.repeats > centre + guard.tolerance * max(spread, variety * guard.repeat_spread):
+    if batch.repeats > centre + max(tolerance * spread, variety * least.repeats):
         yield (
             "repeats",
             f"its rows lie {math.exp(batch.repeats - centre):.1f} times nearer to recent rows than is usual",
         )
     centre, spread = _centre_and_spread([each.drift for each in usual])
-    if batch.drift > centre + guard.tolerance * max(spread, guard.drift_spread):
+    if batch.drift > centre + max(tolerance * spread, least.drift):
         yield (
             "drift",
             f"its activations are {batch.drift:.1f} deviations from other clients', and {centre:.1f} is usual",

@@ -1,12 +1,11 @@
 """ResSFL's decoders L0 to L3, for activations and images of any shape."""
 
 import math
-from typing import Literal
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-Level = Literal["L0", "L1", "L2", "L3"]
+from splitaudit_core.settings import Level
 
 LEVELS = {"L0": (16, 0), "L1": (16, 0), "L2": (32, 2), "L3": (64, 4)}  # Channels, and units in the middle.
 MIN_STAGES = 2

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from splitaudit_core.inversion.decoders import Decoder
+from splitaudit_core.data.images.decoder import Decoder
 
 
 @pytest.mark.parametrize("level", ["L0", "L1", "L2", "L3"])

@@ -1,4 +1,4 @@
-"""Finding the images and labels in an .npz file, under the names that people give them."""
+"""Finding the data and labels in an .npz file, under the names that people give them."""
 
 import math
 import zipfile
@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.lib import format as npy
+from numpy.typing import NDArray
+from torch import Tensor
 
-from splitaudit_core.data.images.reading.arrays import Array
 from splitaudit_core.errors import InputError
 from splitaudit_core.runtime.memory import require_memory
 
-# Images are only ever paired with labels of their own part. The part "" is a whole data set.
+Array = NDArray[Any]
+# Rows are only ever paired with labels of their own part. The part "" is a whole data set.
 TRAINING_PARTS = ("train", "")
 TEST_PARTS = ("test", "val", "valid", "validation")
 
@@ -47,6 +50,31 @@ def read_arrays(path: Path, *, labelled: bool) -> dict[str, Array]:
             return {key: _array(archive, header.member) for key, header in chosen.items()}
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"cannot read {path}: {error}") from None
+
+
+def parts_of(arrays: dict[str, Any], letter: str) -> dict[str, Any]:
+    """With "x" the data, and with "y" the labels, of the training part and of any test part."""
+    return {name: arrays[name] for name in (f"{letter}_train", f"{letter}_test") if name in arrays}
+
+
+def to_numbers(source: str, arrays: dict[str, Any], *, may_lack: bool) -> list[Tensor]:
+    """The parts as float32, whatever their range. With `may_lack`, NaN stands for a missing value."""
+    parts = []
+    for name, array in parts_of(arrays, "x").items():
+        if array.dtype.kind not in "buif" or not array.size:
+            raise InputError(f"{source}: {name} must hold real numbers, not {describe(array)}")
+        if array.shape[1:] != (shape := arrays["x_train"].shape)[1:]:
+            raise InputError(f"{source}: x_train is {shape}, but {name} is {array.shape}")
+        with np.errstate(over="ignore"):
+            parts.append(numbers := torch.from_numpy(np.ascontiguousarray(array, np.float32)))
+        if numbers.isinf().any() or (not may_lack and numbers.isnan().any()):
+            problem = "infinity" if numbers.isinf().any() else "NaN: fill its gaps, and pad short signals with zeros"
+            raise InputError(f"{source}: {name} holds {problem}")
+    return parts
+
+
+def describe(array: Array) -> str:
+    return f"{array.dtype} of shape {array.shape}"
 
 
 def _header(archive: zipfile.ZipFile, member: str) -> Header:
@@ -88,10 +116,14 @@ def _choose(headers: list[Header], path: Path, *, labelled: bool) -> dict[str, H
 
 
 def _names(part: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Of a part's images, and of its labels."""
+    """Of a part's data, and of its labels."""
     if not part:
-        return ("x", "images", "data"), ("y", "labels", "target", "targets")
-    return (f"x_{part}", f"{part}_x", f"{part}_images"), (f"y_{part}", f"{part}_y", f"{part}_labels")
+        return ("x", "images", "data", "signals", "features"), ("y", "labels", "target", "targets")
+    return (f"x_{part}", *(f"{part}_{name}" for name in ("x", "images", "signals", "features"))), (
+        f"y_{part}",
+        f"{part}_y",
+        f"{part}_labels",
+    )
 
 
 def _candidates(headers: list[Header], part: str) -> list[list[Header]]:

@@ -4,8 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from splitaudit_core.inversion.decoders import Level
-from splitaudit_core.settings import ID_PATTERN, BatchSize, Count, Index, NonNegative, Positive, Settings
+from splitaudit_core.settings import ID_PATTERN, BatchSize, Count, Index, Level, NonNegative, Positive, Settings
 
 
 class Inversion(Settings):

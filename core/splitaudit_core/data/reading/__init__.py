@@ -1,0 +1,1 @@
+"""What reading any kind of data has in common."""

@@ -1,0 +1,1 @@
+"""One-dimensional signals, such as sensor readings, with one channel or several."""
