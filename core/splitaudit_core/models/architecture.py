@@ -68,7 +68,7 @@ class Architecture(Settings):
 def build_split(
     architecture: Architecture, folder: Path, compute: Compute | None = None, variant: Variant = "same"
 ) -> SplitModel:
-    """The model of a party's folder, cut, with random weights. Without an engine it stays on the CPU."""
+    """The model of a party's folder, cut, with random weights. Without `compute` it stays on the CPU."""
     return _cut(_blank(architecture, folder, variant)[0], architecture, compute, variant)
 
 

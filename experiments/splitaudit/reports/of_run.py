@@ -136,5 +136,5 @@ def _defence_lines(results: Results) -> Iterator[str]:
             f"and flagged {len({flag.client for flag in guard.false_alarms})} honest clients."
         )
         for attack in (attack for attack in results.attacks if attack.flags):
-            first, seats = attack.flags[0], f" (and {len(attack.flags) - 1} colluders)" * (len(attack.flags) > 1)
-            yield f"It flagged {attack.id} after {first.queries:,} queries{seats}: {'; '.join(first.reasons)}."
+            first, others = attack.flags[0], f" (and {len(attack.flags) - 1} colluders)" * (len(attack.flags) > 1)
+            yield f"It flagged {attack.id} after {first.queries:,} queries{others}: {'; '.join(first.reasons)}."

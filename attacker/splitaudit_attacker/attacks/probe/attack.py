@@ -114,7 +114,7 @@ class Probe(Attack):
         if (solved := float(details["solved"])) < 0.5:
             remedy = "more queries" if collector.every_class else "more queries or labels"
             warnings.append(
-                f"could read the predictions of only {solved:.0%} of its images, so it may do better with {remedy}"
+                f"could read the predictions of only {solved:.0%} of its inputs, so it may do better with {remedy}"
             )
         return Findings(details=details, warnings=tuple(warnings))
 
