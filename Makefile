@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PROTO := proto/splitaudit_core/wire/splitaudit.proto
-# Stubs from this release of the compiler load on every protobuf that the project allows.
+# Stubs from later releases of the compiler need a newer protobuf than Flower allows.
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iproto
 TWO_CORES := --numprocesses 2 --dist worksteal
 
@@ -45,5 +45,5 @@ check-stubs: .venv-protoc/installed
 
 .venv-protoc/installed:
 	$(PYTHON) -m venv .venv-protoc
-	.venv-protoc/bin/python -m pip install --quiet grpcio-tools==1.70.0
+	.venv-protoc/bin/python -m pip install --quiet grpcio-tools==1.81.1
 	touch $@

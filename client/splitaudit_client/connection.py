@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import grpc
 from google.protobuf.message import Message
@@ -28,8 +28,7 @@ from splitaudit_core.wire.codec import (
 )
 from splitaudit_core.wire.named_tensors import CutFormat
 
-T = TypeVar("T")
-Pending = Callable[[], T]  # Call it to wait for the reply.
+type Pending[T] = Callable[[], T]  # Call it to wait for the reply.
 
 RETRY_PAUSE = 0.1
 MAX_RETRIES = 1000
@@ -121,7 +120,7 @@ class Connection:
         with suppress(grpc.RpcError):
             self._stub.Leave(pb.LeaveRequest(completed=False), metadata=self._metadata, timeout=FAREWELL_TIMEOUT)
 
-    def _start(self, method: Any, request: Message, read: Callable[[Any], T]) -> Pending[T]:
+    def _start[T](self, method: Any, request: Message, read: Callable[[Any], T]) -> Pending[T]:
         first_attempt = method.future(request, metadata=self._metadata)
 
         def wait() -> T:

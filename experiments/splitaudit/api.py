@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from itertools import count
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from splitaudit.backends.processes import warm_up
 from splitaudit.runs.permissions import require_writable
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from splitaudit.victim.cuts import Cut
 
 Folder = str | PathLike[str]
-Summary = TypeVar("Summary", bound="SweepResults")
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 DEFAULT_SCALE = "cpu"
@@ -52,7 +51,8 @@ def run(
     from splitaudit.config.loading import load_config
     from splitaudit.runs.execute import execute
     from splitaudit.runs.folder import RunFolder
-    from splitaudit.runs.prepare import prepare_run, reopen_run
+    from splitaudit.runs.prepare import prepare_run
+    from splitaudit.runs.reopen import reopen_run
     from splitaudit_core.runtime.compute import check_threads
 
     folder = RunFolder(folder_path(out).absolute())
@@ -233,10 +233,12 @@ def score(folder: Folder, *, progress: bool = True) -> "Results":
     """Score a run's victim and surrogates on its test set, and write results.json and the report."""
     from splitaudit.runs.execute import conclude
     from splitaudit.runs.folder import RunFolder, RunPlan
+    from splitaudit.runs.reopen import renew_layouts
 
     run_folder = RunFolder(folder_path(folder).absolute())
     require_writable(run_folder.root)
-    results = conclude(run_folder, RunPlan.read(folder_path(folder)), progress=progress)
+    renew_layouts(run_folder, plan := RunPlan.read(folder_path(folder)))
+    results = conclude(run_folder, plan, progress=progress)
     report(folder)
     return results
 
@@ -250,7 +252,7 @@ def unused_demo_folder() -> Path:
     return next(path for number in count(1) if not (path := Path("runs", f"demo-{number}")).exists())
 
 
-def _published(results: Summary, out: Path) -> Summary:
+def _published[Summary: "SweepResults"](results: Summary, out: Path) -> Summary:
     from splitaudit_core.runtime.files import write_json
 
     write_json(out / "results.json", results.model_dump(mode="json"))

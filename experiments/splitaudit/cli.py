@@ -249,3 +249,7 @@ def main() -> None:
             tell_parent(str(error))
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except Exception as error:
+        if not _attended():  # A CUDA error has its cause first, and then lines of advice.
+            tell_parent(f"{type(error).__name__}: {str(error).strip().partition('\n')[0]}")
+        raise

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from splitaudit_core.errors import InputError
 from splitaudit_core.models.torch_internals import COMPILED_CHILD, COMPILED_FROM
-from splitaudit_core.runtime.compute import ModuleT
 from splitaudit_core.runtime.seeds import drawing_from, generator_for
 
 QUANTISED = ("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized", "torchao.")
@@ -35,7 +34,7 @@ def plain_copy(model: nn.Module) -> nn.Module:
 
 
 @contextmanager
-def trial(model: ModuleT) -> Iterator[ModuleT]:
+def trial[ModuleT: nn.Module](model: ModuleT) -> Iterator[ModuleT]:
     """A copy that shares only the memory of the parameters, with gradients on and random numbers of its own."""
     memo = _detached_attributes(model)
     memo |= {id(each): nn.Parameter(each.detach(), each.requires_grad) for each in model.parameters()}

@@ -68,10 +68,12 @@ def pack_layout(model: nn.Module, user_modules: Sequence[ModuleType], known: Kno
 @torch.no_grad()
 def unpack_layout(path: Path) -> tuple[nn.Module, set[str]]:
     """The model with fresh weights, and the names of the buffers whose values were left out."""
-    version, _, layout = path.read_bytes().partition(b"\n")
-    if version != _python_version() and b"cloudpickle" in layout:
-        raise InputError(f"{path} holds layers compiled for Python {version.decode()}: use that version here too")
-    model = _LayoutUnpickler(io.BytesIO(layout)).load()
+    if version := other_python(packed := path.read_bytes()):
+        raise InputError(
+            f"{path} holds layers compiled for Python {version}, and every party needs the same minor version. "
+            "`splitaudit score` and `splitaudit run --resume` build a whole run's layers again for this one"
+        )
+    model = _LayoutUnpickler(io.BytesIO(packed.partition(b"\n")[2])).load()
     buffers = own_buffers(model)
     unknown = {name for name, value in buffers.items() if value.is_meta and value.is_floating_point()}
     constants = {name: value.clone() for name, value in buffers.items() if not value.is_meta}
@@ -89,6 +91,12 @@ def unpack_layout(path: Path) -> tuple[nn.Module, set[str]]:
     for name, value in constants.items():  # A layer's own reset may have drawn them again.
         model.get_buffer(name).copy_(value)
     return model, unknown
+
+
+def other_python(packed: bytes) -> str | None:
+    """The version that compiled a layout's own classes, if it has any and this Python cannot run them."""
+    version, _, layout = packed.partition(b"\n")
+    return version.decode() if version != _python_version() and b"cloudpickle" in layout else None
 
 
 @contextmanager

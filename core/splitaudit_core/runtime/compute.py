@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import joblib
 import torch
@@ -13,8 +13,6 @@ from torch import Tensor, nn
 from splitaudit_core.errors import InputError
 from splitaudit_core.runtime.winograd import WinogradMode
 from splitaudit_core.settings import ComputeSettings
-
-ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 MAX_DEFAULT_THREADS = 16
 # Repeating a larger machine's result takes its number of threads, so a small one may run more than it has cores.
@@ -40,9 +38,11 @@ class Compute:
     def random_state(self) -> Tensor:
         return torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else torch.get_rng_state()
 
-    def place(self, module: ModuleT) -> ModuleT:
+    def place[ModuleT: nn.Module](self, module: ModuleT) -> ModuleT:
         """Move a module to the device, in the faster memory layout where that is safe."""
         module.to(self.device)
+        if self.device.type == "cuda":
+            _keep_recurrent_layers_from_cudnn(module)
         # A layer of the user's own may call Tensor.view, which needs the default layout.
         if all(type(layer).__module__.startswith(ANY_LAYOUT) for layer in module.modules()):
             for parameter in module.parameters():
@@ -63,11 +63,13 @@ def start_compute(settings: ComputeSettings, *, processes: int = 1, threads: int
     torch.set_num_threads(share)
     for backend in backends:
         backend.fp32_precision = "ieee"  # TF32 would hide leakage without saying so.
+    deterministic, torch.backends.cudnn.deterministic = torch.backends.cudnn.deterministic, True
     try:
         with torch.random.fork_rng([compute.device] if compute.device.type == "cuda" else []), torch.enable_grad():
             yield compute
     finally:
         torch.set_num_threads(earlier_threads)
+        torch.backends.cudnn.deterministic = deterministic
         for backend, precision in zip(backends, precisions, strict=True):
             backend.fp32_precision = precision
 
@@ -91,6 +93,18 @@ def peak(*tensors: Tensor) -> float:
     """The largest magnitude, or NaN if there is one. Finding it allocates nothing."""
     extremes = [bound.double() for tensor in tensors if tensor.numel() for bound in torch.aminmax(tensor.detach())]
     return float(torch.stack(extremes).abs().max()) if extremes else 0.0
+
+
+def _keep_recurrent_layers_from_cudnn(module: nn.Module) -> None:
+    """Its kernels have no gradient in eval mode and no second derivative, and they use TF32."""
+    for layer in module.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.register_forward_pre_hook(partial(_use_cudnn, False))
+            layer.register_forward_hook(partial(_use_cudnn, torch.backends.cudnn.enabled), always_call=True)
+
+
+def _use_cudnn(enabled: bool, *_: object) -> None:
+    torch.backends.cudnn.enabled = enabled
 
 
 def _choose_device(name: str) -> torch.device:

@@ -2,7 +2,8 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -95,7 +96,7 @@ class Schedule(_message.Message):
     kept_epochs: _containers.RepeatedScalarFieldContainer[int]
     checkpointed: bool
     frozen: bool
-    def __init__(self, first_epoch: _Optional[int] = ..., epochs: _Optional[int] = ..., steps_per_epoch: _Optional[int] = ..., learning_rate: _Optional[float] = ..., continues: _Optional[str] = ..., kept_epochs: _Optional[_Iterable[int]] = ..., checkpointed: bool = ..., frozen: bool = ...) -> None: ...
+    def __init__(self, first_epoch: _Optional[int] = ..., epochs: _Optional[int] = ..., steps_per_epoch: _Optional[int] = ..., learning_rate: _Optional[float] = ..., continues: _Optional[str] = ..., kept_epochs: _Optional[_Iterable[int]] = ..., checkpointed: _Optional[bool] = ..., frozen: _Optional[bool] = ...) -> None: ...
 
 class FetchRequest(_message.Message):
     __slots__ = ("epoch",)
@@ -183,7 +184,7 @@ class LeaveRequest(_message.Message):
     __slots__ = ("completed",)
     COMPLETED_FIELD_NUMBER: _ClassVar[int]
     completed: bool
-    def __init__(self, completed: bool = ...) -> None: ...
+    def __init__(self, completed: _Optional[bool] = ...) -> None: ...
 
 class LeaveReply(_message.Message):
     __slots__ = ()

@@ -5,7 +5,7 @@ import warnings
 
 from splitaudit_core.wire import splitaudit_pb2 as splitaudit__core_dot_wire_dot_splitaudit__pb2
 
-GRPC_GENERATED_VERSION = '1.70.0'
+GRPC_GENERATED_VERSION = '1.81.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + f' but the generated code in splitaudit_core/wire/splitaudit_pb2_grpc.py depends on'
+        + ' but the generated code in splitaudit_core/wire/splitaudit_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class SplitLearningStub(object):
+class SplitLearningStub:
     """Missing associated documentation comment in .proto file."""
 
     def __init__(self, channel):
@@ -66,7 +66,7 @@ class SplitLearningStub(object):
                 _registered_method=True)
 
 
-class SplitLearningServicer(object):
+class SplitLearningServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Join(self, request, context):
@@ -152,7 +152,7 @@ def add_SplitLearningServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class SplitLearning(object):
+class SplitLearning:
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod
@@ -318,7 +318,7 @@ class SplitLearning(object):
             _registered_method=True)
 
 
-class PredictionStub(object):
+class PredictionStub:
     """Exists only on a server whose config has `server.predictions = true`, for the baselines that need it.
     """
 
@@ -335,7 +335,7 @@ class PredictionStub(object):
                 _registered_method=True)
 
 
-class PredictionServicer(object):
+class PredictionServicer:
     """Exists only on a server whose config has `server.predictions = true`, for the baselines that need it.
     """
 
@@ -362,7 +362,7 @@ def add_PredictionServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class Prediction(object):
+class Prediction:
     """Exists only on a server whose config has `server.predictions = true`, for the baselines that need it.
     """
 

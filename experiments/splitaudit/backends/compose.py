@@ -20,7 +20,8 @@ from splitaudit.config.loading import ConfigTables
 from splitaudit.config.schema import Config
 from splitaudit.evaluation.results import Results
 from splitaudit.runs.folder import RunFolder, RunPlan
-from splitaudit.runs.prepare import prepare_run, reopen_run
+from splitaudit.runs.prepare import prepare_run
+from splitaudit.runs.reopen import reopen_run
 from splitaudit_core.errors import InputError
 from splitaudit_core.runtime.files import write_bytes
 from splitaudit_core.wire.credentials import CERTIFICATE

@@ -4,14 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import TypeVar
 
 from splitaudit.runs.execute import execute
 from splitaudit.runs.folder import RunFolder, RunPlan
 from splitaudit_core.errors import InputError
-
-Job = TypeVar("Job")
-Result = TypeVar("Result")
 
 
 @dataclass
@@ -20,7 +16,7 @@ class Machines:
 
     progress: bool
 
-    def map(self, function: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
+    def map[Job, Result](self, function: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
         return map(function, jobs)
 
     def execute(self, run: RunFolder, plan: RunPlan) -> None:

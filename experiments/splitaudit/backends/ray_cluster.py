@@ -12,7 +12,7 @@ from pathlib import Path
 import ray
 import torch
 
-from splitaudit.backends.machines import Job, Machines, Result
+from splitaudit.backends.machines import Machines
 from splitaudit.config.identity import code_digest
 from splitaudit.runs.execute import execute
 from splitaudit.runs.folder import RunFolder, RunPlan
@@ -37,7 +37,7 @@ class Cluster(Machines):
         self.closed = False
         self.threads = ThreadPoolExecutor(2 * math.ceil(busy))
 
-    def map(self, function: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
+    def map[Job, Result](self, function: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
         return self.threads.map(function, jobs)
 
     def execute(self, run: RunFolder, plan: RunPlan) -> None:

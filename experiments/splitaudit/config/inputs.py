@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import cache, lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 from splitaudit.config.identity import digest
 from splitaudit.config.schema import Config
@@ -12,8 +12,6 @@ from splitaudit_core.data.sources import load_auxiliary, load_dataset
 from splitaudit_core.data.stored import Stored
 
 SOURCES_IN_MEMORY = 2
-
-Finding = TypeVar("Finding")
 
 
 class Inputs:
@@ -38,7 +36,7 @@ class Inputs:
         self._normalisations = cache(normalisations)
         self._findings: dict[Hashable, Any] = {}
 
-    def remembered(self, key: Hashable, find: Callable[[], Finding]) -> Finding:
+    def remembered[Finding](self, key: Hashable, find: Callable[[], Finding]) -> Finding:
         """Something that is slow to find out about a model. `key` holds all that it depends on."""
         if key not in self._findings:
             self._findings[key] = find()

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -21,7 +21,6 @@ from splitaudit_core.errors import InputError
 from splitaudit_core.settings import Settings
 
 ConfigSource = str | PathLike[str] | Mapping[str, Any]
-SettingsT = TypeVar("SettingsT", bound=Settings)
 
 CURLY_QUOTES = re.compile(r"[\u2018-\u201f\u00ab\u00bb]")
 CURLY_ADVICE = 'it has curly quotes, as a word processor makes them: type straight ones (")'
@@ -87,7 +86,7 @@ class ConfigTables:
     def audit(self) -> AuditSettings:
         return self.validate(_AuditTable, {"audit": self.values.get("audit", {})}).audit
 
-    def validate(self, kind: type[SettingsT], values: dict[str, Any]) -> SettingsT:
+    def validate[SettingsT: Settings](self, kind: type[SettingsT], values: dict[str, Any]) -> SettingsT:
         try:
             return kind.model_validate(values)
         except ValidationError as error:

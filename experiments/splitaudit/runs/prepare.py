@@ -1,6 +1,5 @@
 """Turning a config into one folder for each party, holding only what that party may know."""
 
-import json
 import math
 import platform
 import secrets
@@ -17,7 +16,7 @@ import torch
 
 from splitaudit.config.assessment import with_training_inversions
 from splitaudit.config.derived import cost_trials
-from splitaudit.config.identity import Identity, code_digest, differences, digest, identify, with_new_keys
+from splitaudit.config.identity import Identity, code_digest, digest, identify
 from splitaudit.config.inputs import Inputs
 from splitaudit.config.schema import Config
 from splitaudit.runs.attackers import Attacker, auxiliary_share, enrol
@@ -45,10 +44,9 @@ from splitaudit_core.parties import (
     ClientParty,
     Party,
     ServerParty,
-    lock_folder,
 )
 from splitaudit_core.runtime.compute import Compute
-from splitaudit_core.runtime.files import Weights, read_tensors, write_bytes, write_json, write_tensors
+from splitaudit_core.runtime.files import Weights, write_bytes, write_tensors
 from splitaudit_core.runtime.seeds import derive_seed, without_sweep_suffix
 from splitaudit_core.settings import ComputeSettings
 from splitaudit_core.wire.credentials import CERTIFICATE, PRIVATE_KEY, token_digest
@@ -72,34 +70,6 @@ def prepare_run(config: Config, out: Path, inputs: Inputs | None = None) -> RunP
         shutil.rmtree(leftover, ignore_errors=True)  # From a `prepare` that was interrupted.
     plan = preparation.write(run)
     run.unfinished.unlink()
-    return plan
-
-
-def reopen_run(config: Config, out: Path, inputs: Inputs | None = None) -> RunPlan:
-    """The plan of the run in `out`, which must have the same config and inputs. Where none was prepared, prepare it."""
-    run = RunFolder(out)
-    if run.unfinished.exists() or not (out / RunPlan.file_name).exists():
-        return prepare_run(config, out, inputs)
-    plan, preparation = RunPlan.read(out), Preparation(config, inputs)
-    identity = preparation.identity
-    earlier = with_new_keys(plan.identity, plan.config, identity)
-    # Release 0.1 drew other first weights for training from scratch. The run has its own, and goes on from those.
-    if config.training.mode == "scratch" and "behaviour" not in plan.identity["model"]:
-        as_prepared = preparation.model_digest(read_tensors(run.server / INITIAL_WEIGHTS))
-        earlier["model"] |= {"name": identity["model"]["name"]} if earlier["model"]["name"] == as_prepared else {}
-    if changes := list(differences(earlier, identity)):
-        raise InputError(f"cannot resume {out} under a different config: {'; '.join(changes)}")
-    make_private(out)
-    if plan.config.network != config.network:
-        with lock_folder(out):
-            for path in out.rglob(Party.file_name):
-                write_json(path, json.loads(path.read_bytes()) | {"network": config.network.model_dump()})
-            config = plan.config.changed(network=config.network)
-            (plan := plan.model_copy(update={"config": config})).write(out)
-    if plan.environment.get("code", code_digest()) != code_digest():
-        with lock_folder(out):
-            run.records.reopen([each.id for each in plan.attacks], [each.id for each in plan.config.inversion])
-            (plan := plan.model_copy(update={"environment": environment(plan.config.compute)})).write(out)
     return plan
 
 
@@ -155,6 +125,10 @@ class Preparation:
             model=model,
             auxiliary=partial(self._inputs.auxiliary_digest, self._config),
         )
+
+    @property
+    def layout(self) -> bytes | None:
+        return self._victim.layout
 
     def model_digest(self, weights: Weights) -> str:
         """Of a user's code, with these values for the model's tensors."""

@@ -17,7 +17,8 @@ from splitaudit.evaluation.cost import measure_cost
 from splitaudit.evaluation.results import Results
 from splitaudit.runs.folder import RunFolder, RunPlan
 from splitaudit.runs.permissions import make_private
-from splitaudit.runs.prepare import Preparation, reopen_run
+from splitaudit.runs.prepare import Preparation
+from splitaudit.runs.reopen import reopen_run
 from splitaudit.sweeps.cell_results import CellResults, Work, gather
 from splitaudit.sweeps.grid import CASE, Cell
 from splitaudit.sweeps.planning import Group, plan_groups, run_name

@@ -70,7 +70,7 @@ def test_gradient_matching_copes_with_attention_and_says_when_it_cannot_solve(co
     results = attack_in_threads(settings, tmp_path / "run")
     assert [each.status for each in results.values()] == ["done", "done"]
     assert results["probe"].details["estimator"] == "gradients"
-    assert any("only 0% of its images" in warning for warning in results["probe"].warnings)
+    assert any("only 0% of its inputs" in warning for warning in results["probe"].warnings)
 
 
 @pytest.mark.slow

@@ -126,6 +126,31 @@ def test_its_runs_are_reported_scored_and_resumed(released, config, tmp_path):
         splitaudit.run(settings, prepared, resume=True)
 
 
+def test_layers_that_its_python_compiled_are_built_again(released, config, tmp_path):
+    (source := tmp_path / "model.py").write_text(TRACED)
+    settings = config(
+        model={"name": f"{source}:build", "server_layers": 2},
+        training={"clients": 1},
+        attack=[{"name": "train", "fit": {"steps": 50}}],
+    )
+    run = tmp_path / "run"
+    released(f"splitaudit.run({settings!r}, {str(run)!r})")
+    (old,) = results_in(run)["attacks"]
+
+    def as_from_another_python():
+        for path in run.rglob("layout.pickle"):
+            path.write_bytes(b"3.11\ncloudpickle, and bytecode that this Python cannot run")
+
+    as_from_another_python()
+    source.write_text(TRACED.replace(".relu()", ".tanh()"))
+    with pytest.raises(splitaudit.InputError, match=r"compiled for Python 3\.11.*model\.py:build has changed"):
+        splitaudit.score(run, progress=False)
+    source.write_text(TRACED)
+    assert splitaudit.score(run, progress=False).attacks[0].fidelity == old["fidelity"]
+    as_from_another_python()
+    assert splitaudit.run(settings, run, resume=True, progress=False).complete
+
+
 @pytest.mark.slow
 def test_its_audits_keep_their_verdicts(released, frozen, small, tmp_path):
     settings = frozen(model={"name": small}, audit={"cuts": [3], "queries": 1000})

@@ -13,6 +13,7 @@ from splitaudit_core.errors import InputError
 from splitaudit_core.runtime.files import Weights, read_tensors
 
 SAVE_THE_STATE = "torch.save(model.state_dict(), path)"
+BEFORE_TORCH_1_6 = b"\x80\x02\x8a\n"  # Such a file starts with a pickled magic number.
 # What often lies beside a state dict in a checkpoint.
 IGNORED_CLASSES = (
     "argparse.Namespace",
@@ -38,9 +39,17 @@ def read_weights(path: Path) -> Weights:
     """From safetensors, or from a state dict that torch saved, alone or within a checkpoint. No object is unpickled."""
     try:
         with path.open("rb") as file:
-            is_safetensors = file.read(9)[8:] == b"{"  # The length of its header, and then JSON.
+            start = file.read(9)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if not start:
+        raise InputError(f"{path} is empty")
+    if start.startswith(BEFORE_TORCH_1_6):
+        raise InputError(
+            f"{path} has the format from before PyTorch 1.6, which torch cannot read without running its code. "
+            "If you trust it, save it again: torch.save(torch.load(path, weights_only=False), new_path)"
+        )
+    is_safetensors = start[8:] == b"{"  # The length of its header, and then JSON.
     content = read_tensors(path) if is_safetensors else _read_checkpoint(path)
     if len(found := _states(content)) != 1:
         held = f"several state dicts ({some(found)})" if found else "no state dict"
@@ -67,7 +76,7 @@ def _read_checkpoint(path: Path) -> Any:
     except Exception as error:  # A damaged file can fail anywhere in torch's reader.
         if "TorchScript" in str(error):
             raise InputError(f"{path} is a TorchScript model: save its weights, with {SAVE_THE_STATE}") from None
-        raise InputError(f"cannot read {path} as safetensors or a torch file: {str(error) or 'it is empty'}") from None
+        raise InputError(f"cannot read {path} as safetensors or a torch file: {error}") from None
 
 
 def _states(content: object, place: str = "", depth: int = 3) -> dict[str, Weights]:

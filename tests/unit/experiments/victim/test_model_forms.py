@@ -124,8 +124,8 @@ def test_a_function_may_return_a_wrapped_model(config, tmp_path):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: torch.jit.script(plain()), "the model is TorchScript"),
-        (lambda: plain(torch.jit.script(nn.Linear(32, 10))), "the layer 5 is TorchScript"),
+        (torch.jit.ScriptModule, "the model is TorchScript"),
+        (lambda: plain(torch.jit.ScriptModule()), "the layer 5 is TorchScript"),
         (lambda: torch.ao.quantization.quantize_dynamic(plain(), {nn.Linear}), "is quantised"),
         (lambda: plain(nn.LazyLinear(10)), "is lazy"),
         (lambda: plain(nn.Linear(32, 10), nn.Sigmoid()), "ends in a sigmoid"),

@@ -1,6 +1,7 @@
 """Checkpoints as users save them."""
 
 import argparse
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -41,12 +42,19 @@ CHECKPOINTS = {
 }
 
 
-@pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize("kind", CHECKPOINTS)
-def test_a_checkpoint_with_one_model_loads(tmp_path, kind, zipped):
+def test_a_checkpoint_with_one_model_loads(tmp_path, kind):
     state = dict(plain().state_dict())
-    torch.save(CHECKPOINTS[kind](state), path := tmp_path / "a.safetensors", _use_new_zipfile_serialization=zipped)
+    torch.save(CHECKPOINTS[kind](state), path := tmp_path / "a.safetensors")
     assert identical(loaded(path, plain()), state)
+
+
+def test_a_checkpoint_from_before_pytorch_1_6_loads_once_it_is_saved_as_advised(tmp_path):
+    torch.save(state := plain().state_dict(), old := tmp_path / "old.pth", _use_new_zipfile_serialization=False)
+    with pytest.raises(InputError, match=r"PyTorch 1\.6 .* save it again"):
+        read_weights(old)
+    torch.save(torch.load(old, weights_only=False), new := tmp_path / "new.pth")
+    assert identical(loaded(new, plain()), state)
 
 
 def test_tied_weights_load_from_safetensors_under_any_ending(tmp_path):
@@ -81,7 +89,9 @@ def test_no_object_is_unpickled(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_file_without_plain_weights_is_explained(tmp_path):
-    torch.jit.script(plain()).save(tmp_path / "TorchScript")
+    torch.save({}, tmp_path / "TorchScript")
+    with zipfile.ZipFile(tmp_path / "TorchScript", "a") as archive:  # torch no longer writes one, and knows it by this.
+        archive.writestr(archive.namelist()[0].replace("data.pkl", "constants.pkl"), b"")
     torch.save(torch.ao.quantization.quantize_dynamic(plain(), {nn.Linear}).state_dict(), tmp_path / "quantised")
     (tmp_path / "empty").touch()
     for name, message in {"TorchScript": "a TorchScript", "quantised": "holds quantised", "empty": "is empty"}.items():

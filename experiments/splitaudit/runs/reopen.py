@@ -1,0 +1,73 @@
+"""Taking up a folder that was prepared earlier, perhaps by another release or under another Python."""
+
+import json
+from pathlib import Path
+
+from splitaudit.config.identity import Identity, code_digest, differences, with_new_keys
+from splitaudit.config.inputs import Inputs
+from splitaudit.config.schema import Config
+from splitaudit.runs.folder import RunFolder, RunPlan
+from splitaudit.runs.permissions import make_private
+from splitaudit.runs.prepare import Preparation, environment, prepare_run
+from splitaudit_core.errors import InputError
+from splitaudit_core.models.architecture import LAYOUT
+from splitaudit_core.models.layout import other_python
+from splitaudit_core.parties import INITIAL_WEIGHTS, Party, lock_folder
+from splitaudit_core.runtime.files import read_tensors, write_bytes, write_json
+
+
+def reopen_run(config: Config, out: Path, inputs: Inputs | None = None) -> RunPlan:
+    """The plan of the run in `out`, which must have the same config and inputs. Where none was prepared, prepare it."""
+    run = RunFolder(out)
+    if run.unfinished.exists() or not (out / RunPlan.file_name).exists():
+        return prepare_run(config, out, inputs)
+    plan, preparation = RunPlan.read(out), Preparation(config, inputs)
+    if changes := list(differences(_earlier_identity(run, plan, preparation), preparation.identity)):
+        raise InputError(f"cannot resume {out} under a different config: {'; '.join(changes)}")
+    make_private(out)
+    _replace_layouts(run, preparation)
+    if plan.config.network != config.network:
+        with lock_folder(out):
+            for path in out.rglob(Party.file_name):
+                write_json(path, json.loads(path.read_bytes()) | {"network": config.network.model_dump()})
+            config = plan.config.changed(network=config.network)
+            (plan := plan.model_copy(update={"config": config})).write(out)
+    if plan.environment.get("code", code_digest()) != code_digest():
+        with lock_folder(out):
+            run.records.reopen([each.id for each in plan.attacks], [each.id for each in plan.config.inversion])
+            (plan := plan.model_copy(update={"environment": environment(plan.config.compute)})).write(out)
+    return plan
+
+
+def renew_layouts(run: RunFolder, plan: RunPlan) -> None:
+    """Layers that another Python compiled cannot run here, so build them again from the files that the run names."""
+    if not (path := run.scorer / LAYOUT).exists() or not (version := other_python(path.read_bytes())):
+        return
+    problem = f"{run.root} holds layers compiled for Python {version}, and they cannot be built again"
+    advice = "Give the run's config to `splitaudit run --resume`, with its files as they were"
+    try:
+        preparation = Preparation(plan.config)
+    except InputError as error:
+        raise InputError(f"{problem}: {error}. {advice}") from None
+    earlier, current = _earlier_identity(run, plan, preparation)["model"], preparation.identity["model"]
+    if earlier["name"] != current["name"]:
+        raise InputError(f"{problem}: {plan.config.model.name} has changed. {advice}")
+    _replace_layouts(run, preparation)
+
+
+def _earlier_identity(run: RunFolder, plan: RunPlan, preparation: Preparation) -> Identity:
+    identity = preparation.identity
+    earlier = with_new_keys(plan.identity, plan.config, identity)
+    # Release 0.1 drew other first weights for training from scratch. The run has its own, and goes on from those.
+    if plan.config.training.mode == "scratch" and "behaviour" not in plan.identity["model"]:
+        as_prepared = preparation.model_digest(read_tensors(run.server / INITIAL_WEIGHTS))
+        earlier["model"] |= {"name": identity["model"]["name"]} if earlier["model"]["name"] == as_prepared else {}
+    return earlier
+
+
+def _replace_layouts(run: RunFolder, preparation: Preparation) -> None:
+    if preparation.layout and (stale := [path for path in run.root.rglob(LAYOUT) if other_python(path.read_bytes())]):
+        with lock_folder(run.root):
+            # The scorer's comes last, as it is the one that says whether any is left to replace.
+            for path in sorted(stale, key=lambda path: path.parent == run.scorer):
+                write_bytes(path, preparation.layout)
