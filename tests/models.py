@@ -46,6 +46,28 @@ def with_attention():
     return nn.Sequential(nn.Flatten(1, 2), nn.Linear(8, 8), attention, *head)
 
 
+class Recurrent(nn.Module):
+    """It reads an image row by row. cuDNN's kernel for that has no gradient in eval mode, and no second derivative."""
+
+    def __init__(self):
+        super().__init__()
+        self.rows, self.lstm, self.head = nn.Linear(8, 16), nn.LSTM(16, 32, batch_first=True), nn.Linear(32, 10)
+
+    def forward(self, images):
+        return self.head(self.lstm(self.rows(images[:, 0]))[0].mean(1))
+
+
+class WithConstant(nn.Module):
+    """Tracing turns the tensor that its forward pass makes into a constant."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.head = nn.Linear(64, 32), nn.Linear(32, 32), nn.Linear(32, 10)
+
+    def forward(self, images):
+        return self.head(self.second(self.first(images.flatten(1)).relu()).relu() / torch.sqrt(torch.tensor(4.0)))
+
+
 def many_classes():
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 96), nn.ReLU(), nn.Linear(96, 96), nn.ReLU(), nn.Linear(96, 200))
 

@@ -14,6 +14,7 @@ from splitaudit.config.loading import load_config
 from splitaudit.victim.build import build_victim
 
 PIXELS = {"mean": 0.0, "std": 1.0}
+FORMULA = "=1+1<b>"  # A column's name, which must stay text.
 
 
 class Prototypes(nn.Module):
@@ -126,3 +127,26 @@ def subset(inputs, path, rows):
     arrays = dict(np.load(inputs / "digits.npz"))
     np.savez(path, **arrays | {"x_train": arrays["x_train"][:rows], "y_train": arrays["y_train"][:rows]})
     return str(path)
+
+
+def customers(rows=2000):
+    random = np.random.default_rng(0)
+    age, pay = random.integers(18, 80, rows), random.lognormal(10, 0.5, rows).round(2)
+    plan, region = (
+        random.choice(["basic", "plus", "pro"], rows),
+        random.choice(["east", "north", "south", "west"], rows),
+    )
+    leaves = (age - 50) / 18 - (pay - 25_000) / 13_000 + 1.5 * (plan == "basic") - (region == "east") > 1.3
+    ages = np.where(random.random(rows) < 0.03, "", age.astype(str))
+    return [
+        ["age", "pay", "plan", FORMULA, "label"],
+        *zip(ages, pay.astype(str), plan, region, np.where(leaves, "left", "stayed"), strict=True),
+    ]
+
+
+def tones(rows=900):
+    """Three pitches, on channels whose ranges differ a thousandfold."""
+    random = np.random.default_rng(0)
+    labels, time = np.arange(rows) % 3, np.linspace(0, 2 * np.pi, 32)
+    waves = np.sin((1 + labels[:, None, None]) * time + random.uniform(0, 2, (rows, 2, 1)))
+    return (waves + 0.3 * random.normal(size=waves.shape)) * np.array([[0.05], [50]]) + 3, labels

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import splitaudit
+from samples import FORMULA, customers, tones
 from support import NO_TRIALS, identical, train_in_threads
 
-FORMULA = "=1+1<b>"  # A column's name, which must stay text.
 SHORT = {"fit": {"steps": 100, "cache": 1000}}
 OWN_MODEL = """
 from torch import nn
@@ -29,29 +29,6 @@ class Looks(Attack):
     def run(self, bench):
         pass
 """
-
-
-def customers(rows=2000):
-    random = np.random.default_rng(0)
-    age, pay = random.integers(18, 80, rows), random.lognormal(10, 0.5, rows).round(2)
-    plan, region = (
-        random.choice(["basic", "plus", "pro"], rows),
-        random.choice(["east", "north", "south", "west"], rows),
-    )
-    leaves = (age - 50) / 18 - (pay - 25_000) / 13_000 + 1.5 * (plan == "basic") - (region == "east") > 1.3
-    ages = np.where(random.random(rows) < 0.03, "", age.astype(str))
-    return [
-        ["age", "pay", "plan", FORMULA, "label"],
-        *zip(ages, pay.astype(str), plan, region, np.where(leaves, "left", "stayed"), strict=True),
-    ]
-
-
-def tones(rows=900):
-    """Three pitches, on channels whose ranges differ a thousandfold."""
-    random = np.random.default_rng(0)
-    labels, time = np.arange(rows) % 3, np.linspace(0, 2 * np.pi, 32)
-    waves = np.sin((1 + labels[:, None, None]) * time + random.uniform(0, 2, (rows, 2, 1)))
-    return (waves + 0.3 * random.normal(size=waves.shape)) * np.array([[0.05], [50]]) + 3, labels
 
 
 @pytest.fixture(scope="module")

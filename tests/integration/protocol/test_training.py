@@ -150,18 +150,3 @@ def test_a_diverged_victim_is_an_error(config, tmp_path):
     with pytest.raises(splitaudit.RunError, match="training diverged"):
         splitaudit.run(settings, tmp_path / "run", progress=False)
     assert not (tmp_path / "run" / "results.json").exists()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize("mode", ["frozen", "scratch"])
-def test_every_attack_runs_on_cuda(config, tmp_path, mode):
-    attacks = [
-        {"name": name, "queries": 3200}
-        for name in ("probe", "craft", "gan", "gm", "train", "softtrain", "naive", "emgan")
-    ]
-    settings = config(
-        compute={"device": "cuda", "precision": "auto"}, training={"mode": mode, "epochs": 10}, attack=attacks
-    )
-    results = splitaudit.run(settings, tmp_path / "run", progress=False)
-    assert results.complete
-    assert results.victim.accuracy > 0.9

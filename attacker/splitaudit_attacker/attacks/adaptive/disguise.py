@@ -178,5 +178,6 @@ def _excess(rows: Tensor, natural: Tensor, allowed: float) -> Tensor:
 def _unusual(noise: Tensor, natural: Tensor) -> Tensor:
     """The part of it along which natural activations vary least, which the server has learned to make little of."""
     channels = natural.movedim(1, 0).flatten(1)
-    quiet = torch.linalg.eigh(channels @ channels.T).eigenvectors[:, : math.ceil(QUIET_SHARE * len(channels))]
+    axes = torch.linalg.eigh((channels @ channels.T).double()).eigenvectors  # In float32, low rank can fail on a GPU.
+    quiet = axes[:, : math.ceil(QUIET_SHARE * len(channels))].to(noise.dtype)
     return (noise.movedim(1, -1) @ quiet @ quiet.T).movedim(-1, 1)

@@ -100,8 +100,10 @@ def _adopt(holder: nn.Module, model: nn.Module, path: str, *, saved: bool, share
         holder.add_module(name, copy.copy(member) if shared and not member.state_dict() else member)
     elif isinstance(member, nn.Parameter) and name not in _buffers_of(source):
         holder.register_parameter(name, member)
-    else:
+    elif name in _buffers_of(source):
         holder.register_buffer(name, member, persistent=saved)
+    else:  # A plain attribute, or a constant from tracing, stayed behind when the model moved.
+        holder.register_buffer(name, member.to(next(model.parameters()).device), persistent=False)
 
 
 def _buffers_of(layer: nn.Module) -> list[str]:
