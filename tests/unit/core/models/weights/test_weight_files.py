@@ -51,7 +51,7 @@ def test_a_checkpoint_with_one_model_loads(tmp_path, kind):
 
 def test_a_checkpoint_from_before_pytorch_1_6_loads_once_it_is_saved_as_advised(tmp_path):
     torch.save(state := plain().state_dict(), old := tmp_path / "old.pth", _use_new_zipfile_serialization=False)
-    with pytest.raises(InputError, match=r"PyTorch 1\.6 .* save it again"):
+    with pytest.raises(InputError, match=r"PyTorch 1\.6.* save it again"):
         read_weights(old)
     torch.save(torch.load(old, weights_only=False), new := tmp_path / "new.pth")
     assert identical(loaded(new, plain()), state)
