@@ -228,12 +228,17 @@ def _print_table(rows: list[dict[str, object]], *above: str) -> None:
     print_page(Page("", list(above), sheets=[Sheet("", rows)]))
 
 
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # It would print whatever is left as leaks.
+        gc.freeze()
+
+
 def main() -> None:
     for name, value in THREAD_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     # Collecting garbage among torch's modules would add a quarter to every process's start and exit.
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     if not _attended():
         exit_with_parent()
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))

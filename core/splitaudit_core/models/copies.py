@@ -24,11 +24,9 @@ def plain_copy(model: nn.Module) -> nn.Module:
         for layer in reversed(list(model.modules())):  # Inner wrappers first.
             if (inner := _wrapped(layer)) is not None:
                 memo[id(layer)] = copy.deepcopy(inner, memo)
-            elif hasattr(forward := vars(layer).get("forward"), COMPILED_FROM):
-                memo[id(forward)] = None
         plain = copy.deepcopy(model, memo)
     for layer in plain.modules():
-        if vars(layer).get("forward", layer) is None:
+        if hasattr(vars(layer).get("forward"), COMPILED_FROM):
             del layer.forward
     return plain.to("cpu", torch.float32)
 

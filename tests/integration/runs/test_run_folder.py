@@ -9,6 +9,7 @@ import pytest
 
 import splitaudit
 from splitaudit.runs import prepare as preparation
+from splitaudit.runs import reopen
 from splitaudit.sweeps import planning
 from support import NO_TRIALS, attack_in_threads, command
 
@@ -77,7 +78,7 @@ def test_changed_attack_code_is_never_answered_with_old_figures(frozen, tmp_path
 
     first = attack()
     assert attack() == first
-    for module in (planning, preparation):
+    for module in (planning, preparation, reopen):
         monkeypatch.setattr(module, "code_digest", lambda: "edited")
     assert all(now != before for now, before in zip(attack(), first, strict=True))
 

@@ -17,7 +17,7 @@ from splitaudit_core.runtime.dropout import without_dropout
 
 BYTES_PER_NUMBER = 200  # Of the weights, or of a matrix of classes by classes, with all of the solvers' copies.
 NONLINEARITY = 1e-4  # Less than this is rounding error.
-SMALLEST = 0.2
+SMALLEST, LARGEST = 0.2, 3.0  # Multiples of a natural activation.
 OFFSET_STEPS, OFFSET_RIDGE = 30, 1e-12
 LEAST_FACTOR = 0.01  # By which one step may multiply a probability.
 SOLVER_STEPS, SOLVER_HISTORY, SOLVER_TOLERANCE = 100, 10, 1e-12
@@ -75,9 +75,10 @@ def read_linear(bench: Workbench, collector: Collector, settings: FitSettings) -
 
 
 def _varied(activations: Tensor, generator: torch.Generator) -> Tensor:
-    """Smaller ones leave more classes with a probability to read, and other signs make other classes likely."""
+    """Smaller ones leave more classes with a probability to read, and large ones of other signs favour rare classes."""
     factors = torch.linspace(SMALLEST, 1, len(activations))[:, None].repeat(1, activations[0].numel())
-    factors[1::2] *= torch.randn(factors[1::2].shape, generator=generator).sign()
+    signs = torch.randn(factors[1::2].shape, generator=generator).sign()
+    factors[1::2] *= signs * torch.logspace(0, 1, len(signs), base=LARGEST)[:, None]
     return activations * factors.view(activations.shape).to(activations.device)
 
 
