@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import ClassVar, Self
 
 import torch
-from pydantic import BaseModel
 from torch import Tensor, nn
 
+from splitaudit_core.data.column_errors import ColumnError
 from splitaudit_core.data.stored import Stored
 from splitaudit_core.errors import InputError
 from splitaudit_core.runtime.seeds import generator_for
@@ -21,28 +21,13 @@ Statistics = tuple[tuple[float, ...], tuple[float, ...]]  # Means and standard d
 OWN_STATISTICS = "the training set's own statistics"
 
 
-class ColumnError(BaseModel):
-    """For a number, the root mean square error in its own units. For a category, the share of rows that are wrong."""
-
-    name: str
-    is_category: bool
-    error: float
-    guess_error: float  # Of always giving its mean or its commonest value.
-
-    @property
-    def share_left(self) -> float:
-        """Of the guess's error, which for a number is squared."""
-        return (self.error / self.guess_error) ** (1 if self.is_category else 2) if self.guess_error else 1.0
-
-    def describe(self, error: float) -> str:
-        return f"{error:.1%} wrong" if self.is_category else f"±{float(f'{error:.3g}'):,g}"
-
-
 class Modality(Settings, ABC):
     """Every party knows it, since each client needs it to prepare its own data."""
 
     noun: ClassVar[str]  # For its rows in messages, in the plural.
     channel_noun: ClassVar[str] = "channels"  # For what `mean` and `std` have an entry for.
+    shape_advice: ClassVar[str]  # For a user whose model cannot take its inputs.
+    inverted_rows: ClassVar[int] = 4096  # In an audit. A rare value shows in few of them.
     continuous: ClassVar[bool] = True  # A model's output has a gradient for its input.
     candidates: ClassVar[int] = 1  # Inputs that are worth making for each that an attacker asks about.
     augmentations: ClassVar[tuple[Augmentation, ...]] = ()

@@ -16,6 +16,7 @@ from splitaudit_core.data.tables.reading import is_table
 from splitaudit_core.errors import InputError, memory_errors_as
 
 AS_IT_IS = Reading()
+LONG_AND_NARROW = 4  # A ratio of sides that is rare in images and usual in signals.
 FROM_ARRAYS = {"images": image_dataset, "signals": signal_dataset, "features": feature_dataset}
 
 
@@ -24,7 +25,7 @@ def load_dataset(source: str, reading: Reading = AS_IT_IS) -> Dataset:
     if _is_table(source, reading.kind):
         return table_dataset(source, reading)
     arrays = _arrays(source, reading, labelled=True)
-    return FROM_ARRAYS[reading.kind or _kind_of(arrays["x_train"])](source, arrays, reading)
+    return FROM_ARRAYS[reading.kind or _kind_of(source, arrays["x_train"])](source, arrays, reading)
 
 
 @memory_errors_as(InputError, "the auxiliary data set")
@@ -69,8 +70,12 @@ def _arrays(source: str, reading: Reading, *, labelled: bool) -> dict[str, Any]:
     return read_arrays(Path(source), labelled=labelled)
 
 
-def _kind_of(data: Any) -> Kind:
+def _kind_of(source: str, data: Any) -> Kind:
     """Grey images and signals both have three axes, but only signals can be negative."""
-    if len(data.shape) == 2:
-        return "features"
-    return "signals" if len(data.shape) == 3 and data.dtype.kind in "if" and (data < 0).any() else "images"
+    if len(data.shape) != 3:
+        return "features" if len(data.shape) == 2 else "images"
+    if data.dtype.kind in "if" and (data < 0).any():
+        return "signals"
+    if max(sides := data.shape[1:]) >= LONG_AND_NARROW * min(sides):
+        raise InputError(f'{source} may hold signals or grey images of {sides}: set data.kind = "signals" or "images"')
+    return "images"

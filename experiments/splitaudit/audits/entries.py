@@ -13,7 +13,7 @@ from splitaudit_core.data.modality import Modality
 Table = dict[str, Any]
 
 PREFIX = "audit-"  # It only keeps these ids apart from the user's own.
-INVERTED_ROWS = 512  # A column has one entry in each, where an image has thousands of pixels.
+MOST_OPTIMISED = 512  # Rows. Each takes hundreds of passes, where a decoder takes one.
 QUICK_QUERIES = 2_000
 QUICK_FIT = {"steps": 200}
 
@@ -71,9 +71,8 @@ def attack_entries(
 
 def inversion_entries(modality: Modality, *, quick: bool) -> list[Table]:
     """The decoder comes first."""
-    rows = {} if modality.kind == "images" else {"images": INVERTED_ROWS}
-    decoder = {"name": "decoder", "id": PREFIX + "decoder"} | rows
-    optimisation = {"name": "optimisation", "id": PREFIX + "optimisation"} | rows
+    decoder = {"name": "decoder", "id": PREFIX + "decoder", "images": (rows := modality.inverted_rows)}
+    optimisation = {"name": "optimisation", "id": PREFIX + "optimisation", "images": min(rows, MOST_OPTIMISED)}
     return [decoder | {"level": "L2", "steps": 200}] if quick else [decoder, optimisation]
 
 

@@ -10,7 +10,7 @@ from splitaudit.audits.settings import AttackerData, AuditSettings
 from splitaudit.evaluation.caveats import Caveated
 from splitaudit.evaluation.results import Likeness
 from splitaudit.sweeps.summary import SweepResults
-from splitaudit_core.data.modality import ColumnError
+from splitaudit_core.data.column_errors import ColumnError
 
 Verdict = Literal["meets the limits", "undecided", "too costly", "unsafe"]
 BEST_FIRST: tuple[Verdict, ...] = ("meets the limits", "undecided", "too costly", "unsafe")

@@ -6,9 +6,9 @@ from splitaudit.audits.gain import Gain, share_margin
 from splitaudit.audits.results import UNDEFENDED, Control, CutVerdict, InversionScore, Verdict
 from splitaudit.audits.settings import AuditSettings
 from splitaudit.evaluation.caveats import Caveat, distinct
-from splitaudit_core.data.modality import ColumnError
+from splitaudit_core.data.column_errors import ColumnError
 
-FEWEST_WRONG_GUESSES = 10  # With fewer, an inversion could beat the guess by luck.
+FEWEST_UNCOMMON = 10  # Inverted rows without a category's commonest value. Fewer cannot show that it stays hidden.
 QUICK = "a quick audit cannot show that a setting is safe"
 
 
@@ -27,9 +27,11 @@ def _theft(setting: CutVerdict, limits: AuditSettings) -> Iterator[str]:
     if setting.gain is not None and setting.gain > limits.max_gain:
         worst = next(gain for gain in setting.gains if gain.value == setting.gain)
         yield f"a copy has a gain of {setting.gain:.2f} ({_compared(worst)})"
-    fidelity = setting.fidelity[limits.attacker]
+    # With lopsided classes, naming the common one may pass the limit, and copies nothing.
+    balanced = setting.balanced_fidelity
+    fidelity = setting.fidelity[limits.attacker] if balanced is None else balanced
     if fidelity is not None and limits.max_fidelity is not None and fidelity > limits.max_fidelity:
-        yield f"the model is copied at {fidelity:.1%} fidelity"
+        yield f"the model is copied at {fidelity:.1%} {'' if balanced is None else 'balanced '}fidelity"
 
 
 def _compared(gain: Gain) -> str:
@@ -50,15 +52,22 @@ def _exposure(setting: CutVerdict, limits: AuditSettings) -> Iterator[str]:
     # One column can be the secret, however well the others are hidden.
     elif exposed := [(column, each) for each in setting.inversions for column in _exposed_columns(each, limits)]:
         column, worst = min(exposed, key=lambda pair: pair[0].share_left)
-        errors = f"{column.describe(column.error)}, where guessing gives {column.describe(column.guess_error)}"
-        yield f'in rows{_when(worst)}, "{column.name}" is rebuilt ({errors})'
+        own, guess = column.described()
+        yield f'in {setting.noun}{_when(worst)}, "{column.name}" is rebuilt ({own}, where guessing gives {guess})'
 
 
 def _exposed_columns(inversion: InversionScore, limits: AuditSettings) -> Iterator[ColumnError]:
-    for column in inversion.columns:
-        varies = not column.is_category or column.guess_error * (inversion.images or 0) >= FEWEST_WRONG_GUESSES
-        if varies and column.share_left < limits.least_column_share(inversion.mean_image.mse):
-            yield column
+    least = limits.least_column_share(inversion.mean_image.mse)
+    return (column for column in inversion.columns if column.share_left < least)
+
+
+def _rare_categories(setting: CutVerdict) -> list[str]:
+    """Columns of which no inversion met enough rows with an uncommon value."""
+    met: dict[str, int] = {}
+    for inversion in setting.inversions:
+        for column in (each for each in inversion.columns if each.is_category):
+            met[column.name] = max(met.get(column.name, 0), round(column.guess_error * (inversion.images or 0)))
+    return [name for name, rows in met.items() if rows < FEWEST_UNCOMMON]
 
 
 def _when(inversion: InversionScore) -> str:
@@ -81,6 +90,11 @@ def _unmeasured(setting: CutVerdict, limits: AuditSettings) -> Iterator[str]:
         yield "the gain was not measured"
     if limits.limits_inversion and not setting.inversions:
         yield "no inversion was measured"
+    for name in _rare_categories(setting) if limits.limits_inversion else ():
+        yield (
+            f'too few of the inverted rows have an uncommon value of "{name}" to show that it stays hidden: add an '
+            "[[inversion]] with more `images`, or list the column in data.ignore"
+        )
     if setting.defences != UNDEFENDED and setting.accuracy_lost is None and limits.max_accuracy_lost < 1:
         yield "the defences' cost in accuracy was not measured"
 
@@ -103,6 +117,8 @@ def _too_close(setting: CutVerdict, limits: AuditSettings) -> Iterator[str]:
     fidelity, limit = setting.fidelity[limits.attacker], limits.max_fidelity
     if fidelity is not None and limit is not None and 0 <= limit - fidelity < share_margin(limit, rows):
         yield f"{test_set} are too few to tell {fidelity:.1%} fidelity from the limit"
+    if fidelity is not None and limit is not None and fidelity > limit and setting.balanced_fidelity is not None:
+        yield f"{fidelity:.1%} fidelity is over the limit, but lopsided classes inflate it: judge by the gain instead"
 
 
 def _failed(control: Control) -> str:

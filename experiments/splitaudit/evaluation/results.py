@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from splitaudit.evaluation.caveats import Caveat, Caveated, distinct
 from splitaudit.evaluation.transfer import TransferResult
-from splitaudit_core.data.modality import ColumnError
+from splitaudit_core.data.column_errors import ColumnError
 from splitaudit_core.parties import FORMAT
 from splitaudit_core.runtime.files import write_json
 from splitaudit_server.records import Flag

@@ -84,7 +84,8 @@ class _Scorer:
         )
 
     def _balanced(self, labels: Tensor, reference: Tensor) -> float | None:
-        return self._task.score(labels, reference, balanced=True) if self._lopsided else None
+        varied = len(reference.unique()) > 1  # Else a mean over its classes is the plain figure again.
+        return self._task.score(labels, reference, balanced=True) if self._lopsided and varied else None
 
     def attack(self, plan: AttackPlan, attack: Attack) -> AttackResult:
         try:

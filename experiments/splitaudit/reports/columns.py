@@ -1,15 +1,16 @@
-"""What the server recovers of each column of a table."""
+"""What the server recovers of each column of a table, or each channel of a signal."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from splitaudit.reports.page import Sheet
-from splitaudit_core.data.modality import ColumnError
+from splitaudit_core.data.column_errors import ColumnError
 
 MOST_SHOWN = 15  # Of each set of columns. The CSV file has them all.
 NOTE = (
-    "The best recovered come first. A number's error is a root mean square in its own units. The guess is the column's "
-    "mean or its commonest value, which the server could give without seeing anything."
+    "The best recovered come first. A number's error is in its own units: the root mean square, or the median where "
+    "that shows more of a leak. The guess is the column's mean, median or commonest value, which the server could give "
+    "without seeing anything."
 )
 
 
@@ -20,7 +21,7 @@ def column_sheets(groups: Iterable[tuple[dict[str, Any], Sequence[ColumnError]]]
     for whose, columns in groups:
         exported += [whose | column.model_dump() for column in columns]
         shown += [
-            whose | {"column": each.name, "error": each.describe(each.error), "guess": each.describe(each.guess_error)}
+            whose | {"column": each.name, **dict(zip(("error", "guess"), each.described(), strict=True))}
             for each in sorted(columns, key=lambda column: column.share_left)[:MOST_SHOWN]
         ]
     title = "What the server recovers of each column"

@@ -19,13 +19,10 @@ from splitaudit_core.models.cutting.program import logits_of
 from splitaudit_core.models.cutting.split import SplitModel
 from splitaudit_core.runtime.compute import Compute
 from splitaudit_core.runtime.memory import require_memory
+from splitaudit_core.runtime.seeds import generator_for
 
-RESHAPE = {
-    "images": 'data.size and data.channels change their shape. If they are not images, set data.kind = "signals"',
-    "signals": "They reach the model as they lie in their file. Grey images must be saved before normalisation",
-    "table": "A row has its numbers first, then each category one-hot, then a flag for each number that may be missing",
-    "features": "A flag follows them for each feature that has missing values",
-}
+Embedding = nn.Embedding | nn.EmbeddingBag
+TRIAL_ROWS = 512
 SMALLER_INPUTS = "lower data.size or model.width"
 # Steps of a backward pass that leave the values as they are.
 REARRANGING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Clone", "ToCopy", "Alias", "Select", "Slice")
@@ -44,10 +41,24 @@ def passing_inputs(modality: Modality) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        raise InputError(f"model.name: the model cannot take {inputs}: {error}. {RESHAPE[modality.kind]}") from None
+        raise InputError(f"model.name: the model cannot take {inputs}: {error}. {modality.shape_advice}") from None
+
+
+def _refuse_codes(model: nn.Module, modality: Modality) -> None:
+    """Attacks vary every number of a row, so one that is an index would leave its table."""
+    if modality.kind in ("table", "features") and any(isinstance(each, Embedding) for each in model.modules()):
+        with trial(model) as copy, torch.no_grad(), passing_inputs(modality):
+            try:
+                copy.eval()(modality.realistic(TRIAL_ROWS, generator_for("codes")))
+            except IndexError:
+                raise InputError(
+                    "model.name: the model takes categories as whole numbers, and splitaudit gives them one-hot. Give "
+                    "the data as a table, and look each category up by its place, as in embed(x[:, 3:9].argmax(1))"
+                ) from None
 
 
 def count_outputs(model: nn.Module, dataset: Dataset, *, trained: bool) -> int:
+    _refuse_codes(model, dataset.modality)
     with trial(model) as copy, passing_inputs(dataset.modality):
         logits = logits_of(copy.requires_grad_().eval()(dataset.modality.example()))
     if not isinstance(logits, Tensor) or logits.dim() != 2:

@@ -14,6 +14,7 @@ from splitaudit_core.runtime.dropout import without_dropout
 from splitaudit_core.runtime.seeds import generator_for
 
 FEWEST_ROWS, MOST_ROWS, MOST_VALUES = 128, 2048, 2**21
+FEWEST_OF_A_CLASS = 32
 BATCH_VALUES = 2**19
 # The first choice stays, unless another mends this share of its errors, and by this many standard errors.
 LEAST_MENDED, SIGNIFICANCE = 0.25, 2.5
@@ -39,7 +40,7 @@ def choices(data: DataSettings, usual: Mapping[str, Statistics], modality: Modal
 
 def best_fit(model: nn.Module, train: LabelledSet, modality: Modality, candidates: Mapping[str, Statistics]) -> Fit:
     count = min(MOST_ROWS, max(FEWEST_ROWS, MOST_VALUES // math.prod(train.data.shape[1:])))
-    rows = train[torch.randperm(len(train), generator=generator_for("normalisation"))[:count]]
+    rows = train[_even_sample(train.labels)[:count]]
     formats = {name: modality.normalised_by(statistics) for name, statistics in candidates.items()}
     first, *others = sorted(candidates, key=lambda name: name != modality.trained_default)
     predictions = {first: _predict(model, rows, formats[first])}
@@ -59,6 +60,15 @@ def best_fit(model: nn.Module, train: LabelledSet, modality: Modality, candidate
     chance = float((predictions[best][:, None] == rows.labels).double().mean())
     margin = max(LEAST_KAPPA * (1 - chance), SIGNIFICANCE * math.sqrt(chance * (1 - chance) / len(rows)))
     return Fit(best, candidates[best], accuracies[best], learned=accuracies[best] - chance > margin)
+
+
+def _even_sample(labels: Tensor) -> Tensor:
+    """Shuffled row numbers. Common classes are thinned, or a choice that always names one of them would win."""
+    order = torch.randperm(len(labels), generator=generator_for("normalisation"))
+    _, classes, counts = labels[order].unique(return_inverse=True, return_counts=True)
+    most = max(FEWEST_OF_A_CLASS, int(counts.median()))
+    kept = torch.rand(len(order), generator=generator_for("thinning")) < (most / counts)[classes]
+    return order[kept]
 
 
 @torch.no_grad()

@@ -17,6 +17,10 @@ from splitaudit_core.runtime.seeds import drawing_from, generator_for
 
 KEYS = ("mean", "std")
 LONGEST_SHOWN = 120  # A table has a mean for each column.
+OTHER_ENCODING = (
+    "the weights do little better than chance on their training rows, so they may expect another encoding. They are "
+    "given the numbers first, and then each category one-hot"
+)
 UNNAMED_START = (
     "the model's function loads weights to start from, such as a pretrained backbone, and the attackers here start "
     'without them. Name their file as model.public_weights, or set that to "none" if nobody else can get them'
@@ -88,7 +92,9 @@ def _resolve_normalisation(config: Config, inputs: Inputs) -> tuple[Config, list
         f"the config does not say how the weights expect their {expected}. The usual choices were tried on training "
         f"{modality.noun}, and the figures are for {name}{f' ({used})' * (len(used) <= LONGEST_SHOWN)}"
     )
-    return config.changed(data=data), [Caveat(text=text, blocks=False)]
+    # Rows have many more encodings than the few that were tried, and a model may take a wrong one without an error.
+    misread = modality.kind == "table" and not _fit(config, inputs).learned
+    return config.changed(data=data), [Caveat(text=text, blocks=False), *[Caveat(text=OTHER_ENCODING)] * misread]
 
 
 def _by_key(statistics: Statistics) -> dict[str, Any]:

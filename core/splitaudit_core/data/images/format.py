@@ -33,6 +33,10 @@ USUAL: dict[str, Statistics] = {
 
 class ImageFormat(Modality):
     noun: ClassVar[str] = "images"
+    shape_advice: ClassVar[str] = (
+        'data.size and data.channels change their shape. If they are not images, set data.kind = "signals"'
+    )
+    inverted_rows: ClassVar[int] = 128  # Each has thousands of pixels.
     augmentations: ClassVar[tuple[Augmentation, ...]] = ("crop", "flip", "rotate")
 
     kind: Literal["images"] = "images"

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal, Self
 import torch
 from torch import Tensor, nn
 
+from splitaudit_core.data.column_errors import ColumnError
 from splitaudit_core.data.dense_decoder import DenseDecoder
 from splitaudit_core.data.signals.decoder import SignalDecoder
 from splitaudit_core.data.signals.layout import channels_first, in_layout
@@ -19,6 +20,10 @@ ROUGHNESS = 0.02  # Standard deviations are many times the steps between neighbo
 
 class SignalFormat(Standardised):
     noun: ClassVar[str] = "signals"
+    shape_advice: ClassVar[str] = (
+        "They reach the model as they lie in their file. Grey images must be saved before normalisation"
+    )
+    inverted_rows: ClassVar[int] = 512
     augmentations: ClassVar[tuple[Augmentation, ...]] = ("crop",)
     trained_default: ClassVar[str] = AS_THEY_ARE
 
@@ -72,3 +77,10 @@ class SignalFormat(Standardised):
                 level, activation_shape, self.shape, time_first=not self.spatial_axes(activation_shape)
             )
         return DenseDecoder(level, activation_shape, self.shape, self.squashed)
+
+    def column_errors(self, rebuilt: Tensor, originals: Tensor, mean: Tensor) -> list[ColumnError]:
+        channels = (channels_first(each).unbind(1) for each in (rebuilt, originals, mean[None]))
+        return [
+            ColumnError.of_numbers(f"channel {place}", *channel)
+            for place, channel in enumerate(zip(*channels, self.spread, strict=True), start=1)
+        ]

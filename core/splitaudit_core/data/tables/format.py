@@ -1,7 +1,7 @@
 """Tables as a modality.
 
 A stored row has one entry for each column. An input has the numbers first, then each category one-hot, and last a flag
-for each number that may be missing. That is the order of pandas.get_dummies.
+for each number that may be missing.
 """
 
 from collections.abc import Sequence
@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from splitaudit_core.data.column_errors import ColumnError
 from splitaudit_core.data.dense_decoder import DenseDecoder
-from splitaudit_core.data.modality import ColumnError, Statistics
+from splitaudit_core.data.modality import Statistics
 from splitaudit_core.data.standardised import AS_THEY_ARE, Standardised, measured
 from splitaudit_core.data.stored import Stored
 from splitaudit_core.data.tables.columns import OTHER, Column
@@ -29,6 +30,9 @@ SWAPPED, JITTER = 0.5, 0.2  # In a varied row: the most columns that come from a
 class TableFormat(Standardised):
     noun: ClassVar[str] = "rows"
     channel_noun: ClassVar[str] = "columns of numbers"
+    shape_advice: ClassVar[str] = (
+        "A row has its numbers first, then each category one-hot, then a flag for each number that may be missing"
+    )
     candidates: ClassVar[int] = 16
 
     kind: Literal["table"] = "table"
@@ -116,22 +120,21 @@ class TableFormat(Standardised):
         return DenseDecoder(level, activation_shape, self.shape, self.squashed)
 
     def column_errors(self, rebuilt: Tensor, originals: Tensor, mean: Tensor) -> list[ColumnError]:
+        found = {
+            place: ColumnError.of_numbers(self.columns[place].name, rebuilt[:, at], originals[:, at], mean[at], spread)
+            for at, (place, spread) in enumerate(zip(self._numbers, self.spread, strict=True))
+        }
         both = torch.stack([rebuilt, mean.expand_as(rebuilt)])
-        errors = (both - originals)[..., : self.channels].square().mean(1).sqrt() * torch.tensor(self.spread)
-        found = dict(zip(self._numbers, errors.T.tolist(), strict=True))
         for place, span in self._categories.items():
-            found[place] = (both[..., span].argmax(2) != originals[:, span].argmax(1)).float().mean(1).tolist()
-        return [
-            ColumnError(
-                name=self.columns[place].name, is_category=place in self._categories, error=own, guess_error=guess
-            )
-            for place, (own, guess) in sorted(found.items())
-        ]
+            own, guess = (both[..., span].argmax(2) != originals[:, span].argmax(1)).float().mean(1).tolist()
+            found[place] = ColumnError(name=self.columns[place].name, is_category=True, error=own, guess_error=guess)
+        return [found[place] for place in sorted(found)]
 
 
 class FeatureFormat(TableFormat):
     """Rows of numbers from an array. A model that was trained on them probably took them as they are."""
 
+    shape_advice: ClassVar[str] = "A flag follows them for each feature that has missing values"
     trained_default: ClassVar[str] = AS_THEY_ARE
 
     kind: Literal["features"] = "features"  # type: ignore[assignment]
