@@ -26,9 +26,8 @@ def threshold(inputs, column, at):
 
 
 def write_table(path, first, second, labels):
-    path.write_text(
-        "\n".join(["a,b,label", *(f"{a:.4f},{b},{c:d}" for a, b, c in zip(first, second, labels, strict=True))])
-    )
+    rows = (f"{a:.4f},{b},{c:d}" for a, b, c in zip(first, second, labels, strict=True))
+    path.write_text("\n".join(["a,b,label", *rows]))
     return path
 
 
