@@ -21,6 +21,7 @@ ALL_LABELS_UP_TO = 16
 SHORTLIST = 10
 # Where the surrogate picks the labels or the inputs, it is fitted again after each of these shares of the budget.
 ROUNDS = (0.25, 0.5, 1.0)
+BOUNDARY_ROOT_STEPS = 100  # Times the square root of the number of rows, in the last of those fits.
 NEARLY_EXACT = 0.1
 SWEEP_BYTES = 16  # For each number of a sweep's gradients, with their copies.
 
@@ -105,7 +106,7 @@ class Probe(Attack):
             collector.collect(earlier + math.ceil(share * images) - len(evidence), informed=informed)
             if not informed:
                 learner.prepare(settings, earlier)
-            learner.fit(settings)
+            learner.fit(_lengthened(settings, bench, len(evidence)) if share == 1 else settings)
             informed = True
         bench.oracle.finish()
         details = evidence.summary() | ({"start": "random"} if learner.try_random_start(self.fit) else {})
@@ -132,3 +133,10 @@ class Probe(Attack):
             details={"estimator": "batches", "images": len(transcript), "residual": residual},
             warnings=(short_of_memory(len(transcript), wanted),) if transcript.forgotten else (),
         )
+
+
+def _lengthened(settings: FitSettings, bench: Workbench, rows: int) -> FitSettings:
+    """Rows near a boundary take a closer fit. `max_effort` bounds it, and a given number of steps has none."""
+    if bench.modality.candidates == 1 or not settings.max_effort:
+        return settings
+    return settings.model_copy(update={"steps": max(settings.steps, BOUNDARY_ROOT_STEPS * math.isqrt(rows))})
