@@ -61,7 +61,7 @@ def test_every_attack_and_inversion_works(kind, config, sources, tmp_path):
     attacks = [{"name": name, "queries": 4000, **SHORT} for name in asking]
     attacks += [{"name": "train", **SHORT}, {"name": "naive", **SHORT}]
     attacks += [{"name": "probe", "id": "with-data", "queries": 2000, "data": str(sources[kind][0]), **SHORT}]
-    inversions = [{"name": "decoder", "steps": 150}, {"name": "optimisation", "steps": 100}]
+    inversions = [{"name": "decoder", "steps": 150}, {"name": "optimisation"}]
     tables = {"server": {"predictions": True}, "transfer": {"images": 100, "fgsm_step": 1.0, "pgd_steps": 2}}
     results = splitaudit.run(config(kind, attack=attacks, inversion=inversions, **tables), tmp_path, progress=False)
 

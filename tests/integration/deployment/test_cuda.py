@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUD
 
 CUDA = {"device": "cuda", "precision": "auto"}
 SHORT = {"fit": {"steps": 100, "cache": 1000}}
-INVERSIONS = [{"name": "decoder", "steps": 150}, {"name": "optimisation", "steps": 100}]
+INVERSIONS = [{"name": "decoder", "steps": 150}, {"name": "optimisation"}]
 AT_CLIENT = ["l1", "bottleneck", "laplace-noise", "dropout", "top-k", "distance-correlation"]
 
 

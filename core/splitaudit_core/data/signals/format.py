@@ -15,7 +15,7 @@ from splitaudit_core.data.stored import Stored
 from splitaudit_core.settings import Augmentation, Level
 
 SHIFT, JITTER = 1 / 8, 0.3
-ROUGHNESS = 0.02  # Standard deviations are many times the steps between neighbouring pixels.
+ROUGHNESS = 0.1  # Standard deviations are many times the steps between neighbouring pixels.
 
 
 class SignalFormat(Standardised):
