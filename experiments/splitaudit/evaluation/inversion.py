@@ -25,8 +25,9 @@ def score_inversions(run: RunFolder, plan: RunPlan, test: LabelledSet) -> list[I
     decoded = {
         each.epoch for each in results if each.name == "decoder" and each.status == "done" and each not in useless
     }
+    mean = f"the mean {plan.architecture.modality.noun.removesuffix('s')}"
     for each in useless:
-        text = f"{each.id} did no better than guessing the mean, so it may have failed: try more steps"
+        text = f"{each.id} did no better than {mean}, so it may have failed: try more steps"
         each.caveats.append(Caveat(text=text, blocks=each.epoch not in decoded))
     return results
 

@@ -56,7 +56,7 @@ def test_the_decoder_learns_from_activations_that_met_the_defence(frozen, tmp_pa
 
 def test_an_inversion_that_fails_has_no_figures(frozen, tmp_path):
     results = run_in_threads(frozen(inversion=[DECODER | {"steps": 1}]), run := tmp_path / "run")
-    assert any("no better than guessing the mean" in warning for warning in results.warnings)
+    assert any("no better than the mean image" in warning for warning in results.warnings)
     (run / "server" / "inversions" / "decoder" / "reconstructions.safetensors").unlink()
     results = splitaudit.score(run, progress=False)
     assert (results.complete, results.inversions[0].mse, results.sharpest) == (False, None, None)
