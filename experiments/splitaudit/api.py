@@ -1,16 +1,24 @@
 """One function for each command. Each imports its own dependencies, so that a process loads only what it runs."""
 
+import math
 import os
+import sys
 from collections.abc import Iterable, Mapping
+from datetime import timedelta
 from itertools import count
 from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from splitaudit.backends.processes import warm_up
 from splitaudit.runs.permissions import require_writable
 
 if TYPE_CHECKING:
+    from torch import nn
+
+    from splitaudit.audits.plan import AuditPlan
     from splitaudit.audits.results import AuditResults
     from splitaudit.config.loading import ConfigSource
     from splitaudit.evaluation.results import Results
@@ -23,6 +31,7 @@ Folder = str | PathLike[str]
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 DEFAULT_SCALE = "cpu"
 HEALTH_TIMEOUT = 3.0
+REPORT_SECONDS = 2.0  # Of an audit's time, for writing its report.
 DEMO_CONFIG = Path(__file__).with_name("demo.toml")
 
 
@@ -59,8 +68,7 @@ def run(
     check_threads((loaded := load_config(config, overrides)).compute.threads)
     plan = (reopen_run if resume else prepare_run)(loaded, folder.root)
     results = execute(folder, plan, progress=progress)
-    report(out)
-    return results
+    return results.with_report(report(out))
 
 
 def audit(
@@ -68,24 +76,48 @@ def audit(
     out: Folder,
     *,
     quick: bool = False,
+    time: str | timedelta | None = None,
     overrides: Iterable[str] = (),
     ray: str | None = None,
     gpus: float | None = None,
     progress: bool = True,
 ) -> "AuditResults":
-    """Run the fixed suite over a model's cuts and defences, and judge each against the limits in [audit].
+    """Attack a model at its cuts and under its defences, and judge each setting against the limits in [audit].
 
-    `ray` and `gpus` are as for `sweep`. A `quick` audit can show that a cut is unsafe, never that it is safe.
+    `time`, such as "30m", bounds the whole audit. A `quick` one has ten minutes by default, and can show that a cut is
+    unsafe, never that it is safe. `ray` and `gpus` are as for `sweep`.
+    After Ctrl-C, `out` has a report of what is known.
     """
+    started = monotonic()
     _warm_up_unless_done(folder := folder_path(out).absolute())
-    from splitaudit.audits.runner import run_audit
+    from splitaudit.audits.clock import allowed_seconds
+    from splitaudit.audits.runner import Audit
+    from splitaudit.config.loading import ConfigTables
+    from splitaudit.runs.deadline import time_limit
+
+    allowed = allowed_seconds(time, quick=quick) or math.inf
+    with time_limit(allowed - REPORT_SECONDS - (monotonic() - started)):
+        results = Audit(ConfigTables.read(config, overrides), folder, quick=quick).run(
+            lambda work: work.run(ray, gpus, progress=progress), side_by_side=ray is not None, progress=progress
+        )
+    _published(results, folder)
+    if results.stopped_by == "interrupt":
+        print(f"The audit was interrupted. What is known so far: {folder / 'report.html'}", file=sys.stderr)
+        raise KeyboardInterrupt
+    return results
+
+
+def plan_audit(
+    config: "ConfigSource", *, quick: bool = False, time: str | timedelta | None = None, overrides: Iterable[str] = ()
+) -> "AuditPlan":
+    """What `audit` would do in a new folder, and about how long that would take. It runs nothing."""
+    from splitaudit.audits.clock import allowed_seconds
+    from splitaudit.audits.runner import Audit
     from splitaudit.config.loading import ConfigTables
 
-    tables = ConfigTables.read(config, overrides)
-    results = run_audit(
-        tables, folder, lambda work: work.run(ray, gpus, progress=progress), quick=quick, progress=progress
-    )
-    return _published(results, folder)
+    allowed = allowed_seconds(time, quick=quick)
+    with TemporaryDirectory() as unused:
+        return Audit(ConfigTables.read(config, overrides), Path(unused), quick=quick).plan(allowed)
 
 
 def sweep(
@@ -239,8 +271,18 @@ def score(folder: Folder, *, progress: bool = True) -> "Results":
     require_writable(run_folder.root)
     renew_layouts(run_folder, plan := RunPlan.read(folder_path(folder)))
     results = conclude(run_folder, plan, progress=progress)
-    report(folder)
-    return results
+    return results.with_report(report(folder))
+
+
+def load_surrogate(folder: Folder, attack: str | None = None, *, server_layers: int | None = None) -> "nn.Module":
+    """The model that an attack stole, in eval mode. It takes the same inputs as the victim.
+
+    `folder` is that of a run, a sweep or an audit. Of the attacks with this id and this cut, or of all of them by
+    default, it is the one with the highest fidelity.
+    """
+    from splitaudit.evaluation import surrogates
+
+    return surrogates.load_surrogate(folder_path(folder).absolute(), attack, server_layers)
 
 
 def folder_path(folder: Folder) -> Path:
@@ -256,8 +298,7 @@ def _published[Summary: "SweepResults"](results: Summary, out: Path) -> Summary:
     from splitaudit_core.runtime.files import write_json
 
     write_json(out / "results.json", results.model_dump(mode="json"))
-    report(out)
-    return results
+    return results.with_report(report(out))
 
 
 def _warm_up_unless_done(out: Path) -> None:

@@ -81,10 +81,12 @@ def run(
 @app.command()
 def audit(
     config: ConfigFile,
-    out: GrowingOut,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder, or an earlier one to add to.")] = None,
     quick: Annotated[
-        bool, typer.Option("--quick", help="Three cuts and small budgets. It never finds a cut safe.")
+        bool, typer.Option("--quick", help="Short attacks, for ten minutes at most. It never finds a cut safe.")
     ] = False,
+    time: Annotated[str | None, typer.Option(metavar="LENGTH", help="The most that it may take, as in 30m.")] = None,
+    plan: Annotated[bool, typer.Option("--plan", help="Show the work and its time, and run nothing.")] = False,
     check: Annotated[
         bool, typer.Option("--check", help="Exit with status 3 if a limit is passed, or 4 if the audit cannot tell.")
     ] = False,
@@ -97,7 +99,12 @@ def audit(
 ) -> None:
     """Find which cuts and defences keep a model and its data safe."""
     overrides = [*(overrides or ()), *([] if max_fidelity is None else [f"audit.max_fidelity={max_fidelity}"])]
-    results = api.audit(config, out, quick=quick, overrides=overrides, ray=ray, gpus=gpus)
+    if plan:
+        planned = api.plan_audit(config, quick=quick, time=time, overrides=overrides)
+        return _print_table(planned.rows, planned.summary)
+    if out is None:
+        raise InputError("audit needs --out DIR, unless you only ask for its --plan")
+    results = api.audit(config, out, quick=quick, time=time, overrides=overrides, ray=ray, gpus=gpus)
     checked = check or results.limits.max_fidelity is not None
     _report(results, out, status=VERDICT_STATUS[results.verdict] if checked else None)
 

@@ -70,7 +70,11 @@ def _attacks(
             continue
         for attack in each.setting.attacks:
             alike = (attack.name, attack.holding) == (name, limits.attacker) and attack.role in ("attack", "floor")
-            if alike and attack.mode == "frozen" and (share := attack.fidelity_gain) is not None:
+            if (
+                alike
+                and (attack.mode, attack.effort) == ("frozen", None)
+                and (share := attack.fidelity_gain) is not None
+            ):
                 yield share, cut
 
 
@@ -78,5 +82,5 @@ def _inversions(setting: CutVerdict, undefended: Sequence[Undefended]) -> Iterat
     """More layers on the server leave less between it and the data."""
     for each in (each.setting for each in undefended if each.setting.server_layers >= setting.server_layers):
         for inversion in each.inversions:
-            if inversion.name == DECODER and not inversion.extra and inversion.mean_image.mse:
+            if inversion.name == DECODER and not (inversion.extra or inversion.effort) and inversion.mean_image.mse:
                 yield max(0, 1 - inversion.mse / inversion.mean_image.mse), each.server_layers

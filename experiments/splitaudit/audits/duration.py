@@ -1,108 +1,94 @@
-"""About how long an audit will take, from a few timed passes through each half of its models."""
+"""How much arithmetic an audit's runs take."""
 
-import copy
 import math
-import sys
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import cache
 
 import torch
-from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
 from splitaudit.config.assessment import with_training_inversions
-from splitaudit.config.derived import cost_trials
+from splitaudit.config.derived import cost_trials, victim_config
 from splitaudit.config.inputs import Inputs
 from splitaudit.config.schema import Config
-from splitaudit.sweeps.planning import Group
-from splitaudit.victim.cuts import ModelCuts
+from splitaudit.runs.pace import CALL_SECONDS, Load
+from splitaudit.victim.cuts import Cut, ModelCuts
 from splitaudit_attacker.attacks import Attack
 from splitaudit_attacker.attacks.probe.attack import Probe
 from splitaudit_attacker.attacks.train import Naive
-from splitaudit_core.inversions import DecoderInversion
-from splitaudit_core.runtime.compute import Compute, start_compute
+from splitaudit_core.inversions import DecoderInversion, Inversion
+from splitaudit_core.settings import Level
 
-TIMED_VALUES, MOST_TIMED_ROWS = 64 * 3 * 32 * 32, 64  # In one batch.
-START_SECONDS = 1.5  # For each process.
-SECOND_ORDER = 4  # A step that matches gradients, in ordinary steps.
-
-
-@dataclass(frozen=True)
-class _Pace:
-    """Seconds for one image's forward and backward pass. A forward pass alone takes a third of that."""
-
-    client: float
-    server: float
-    decoder: float
-    server_parameters: int
+FORWARD, SECOND_ORDER = 1 / 3, 3  # A forward pass alone, and a step that matches gradients, in ordinary steps.
+RUN_SECONDS, PARTY_SECONDS = 1.0, 0.4
+STEP_SECONDS = 3e-3  # Python's part in a step of a fit.
+UPDATE = {"soap": 1500, "adamw": 100, "sgd": 100}  # For each parameter, in multiply-adds.
 
 
-def announce_duration(groups: Sequence[Group], model_cuts: ModelCuts, inputs: Inputs) -> None:
-    minutes = math.ceil(_estimate_seconds(groups, model_cuts, inputs) / 60)
-    length = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{minutes} minute{'s' * (minutes > 1)}"
-    attacks = sum(len(group.attacks) for group in groups)
-    print(f"This audit runs {attacks} attacks, and takes about {length} on this machine.", file=sys.stderr)
+class Loads:
+    """For configs that share one model and one data set."""
 
+    def __init__(self, model_cuts: ModelCuts, inputs: Inputs) -> None:
+        self._model_cuts, self._inputs, self._decoder_macs = model_cuts, inputs, cache(self._count_decoder)
 
-def _estimate_seconds(groups: Sequence[Group], model_cuts: ModelCuts, inputs: Inputs) -> float:
-    """For groups that share one model and one data set, with nothing done yet."""
-    total, trainings = 0.0, {}
-    with start_compute(groups[0].config.compute) as compute:
-        paces = {group.config.model.server_layers: group.config for group in groups}
-        timed = {cut: _time_halves(model_cuts, config, compute) for cut, config in paces.items()}
-    for group in groups:
-        config, pace = group.config, timed[group.config.model.server_layers]
-        dataset, whole = inputs.dataset(config), pace.client + pace.server
-        alone = [group.victim_config] if group.victim_config else [] if config.plan.pretrained else [config]
-        for each in (*alone, *cost_trials(config).values()):
-            trainings[each.model_dump_json()] = each.plan.honest_epochs * len(dataset.train) * whole
-        total += 2 * START_SECONDS + len(dataset.test) * (whole + pace.server * len(group.attacks)) / 3
-        for attack in group.attacks.values():
-            total += START_SECONDS + _attack_seconds(attack, pace, dataset.classes)
+    def of(self, config: Config) -> Load:
+        """Its attacks and inversions, and their scoring."""
+        cut, dataset = self._cut(config), self._inputs.dataset(config)
+        load = sum((self._inversion(each, cut) for each in with_training_inversions(config).inversion), Load())
+        for attack in config.attack:
+            scored = cut.server_macs + cut.client_macs * isinstance(attack, Naive)
+            load += _attack(attack, cut, dataset.classes) + Load(FORWARD * len(dataset.test) * scored, PARTY_SECONDS)
             if config.training.mode != "frozen" and attack.sends_queries:
-                total += (
-                    min(attack.queries * config.training.clients, config.plan.honest_epochs * len(dataset.train))
-                    * whole
-                )
-        for inversion in with_training_inversions(config).inversion:
-            if isinstance(inversion, DecoderInversion):
-                total += inversion.steps * inversion.batch_size * (pace.decoder + pace.client / 9)
-            else:
-                total += inversion.steps * inversion.images * pace.client
-    return total + sum(trainings.values())
+                load += self._training(config, attack.queries * config.training.clients)
+        return load
+
+    def around(self, config: Config) -> Load:
+        """Starting its run and scoring the victim."""
+        cut = self._cut(config)
+        return Load(FORWARD * len(self._inputs.dataset(config).test) * (cut.client_macs + cut.server_macs), RUN_SECONDS)
+
+    def trainings(self, config: Config, train_at: int | None) -> dict[str, Load]:
+        """Those that it needs, under names that are the same where runs share one."""
+        own = victim_config(config, train_at) or (None if config.plan.pretrained else config)
+        return {
+            each.model_dump_json(): self._training(each) + self.around(each)
+            for each in filter(None, (own, *cost_trials(config).values()))
+        }
+
+    def _cut(self, config: Config) -> Cut:
+        return self._model_cuts.measure(config.model.server_layers)
+
+    def _training(self, config: Config, most_rows: float = math.inf) -> Load:
+        cut, training = self._cut(config), config.training
+        rows = min(most_rows, config.plan.honest_epochs * len(self._inputs.dataset(config).train))
+        parties = config.compute.client_processes(training.clients) * PARTY_SECONDS
+        return Load(rows * (cut.client_macs + cut.server_macs), parties + rows / training.batch_size * CALL_SECONDS)
+
+    def _inversion(self, inversion: Inversion, cut: Cut) -> Load:
+        steps: int = inversion.steps  # type: ignore[attr-defined]
+        if not isinstance(inversion, DecoderInversion):
+            return Load(steps * inversion.images * cut.client_macs, PARTY_SECONDS + steps * STEP_SECONDS)
+        each_row = self._decoder_macs(inversion.level, cut.activation) + FORWARD * cut.client_macs / 3
+        return Load(steps * inversion.batch_size * each_row, 3 * PARTY_SECONDS + 8 * steps * STEP_SECONDS)
+
+    @torch.no_grad()
+    def _count_decoder(self, level: Level, activation: tuple[int, ...]) -> int:
+        with torch.device("meta"), FlopCounterMode(display=False) as counter:
+            self._model_cuts.modality.decoder(level, activation).eval()(torch.zeros(1, *activation))
+        return counter.get_total_flops() // 2
 
 
-def _attack_seconds(attack: Attack, pace: _Pace, classes: int) -> float:
+def _attack(attack: Attack, cut: Cut, classes: int) -> Load:
     if not attack.fits:
-        return 0
-    queries = attack.queries * attack.sends_queries
-    images = max(1, attack.samples if isinstance(attack.samples, int) and not queries else queries // min(classes, 20))
-    rows = attack.fit.length(images, parameters=pace.server_parameters) * attack.fit.batch_size
-    if isinstance(attack, Naive):
-        return rows * (pace.client + pace.server)
-    encoded = queries if attack.name == "craft" else max(images, 2_000 if isinstance(attack, Probe) else 4_000)
-    order = 1 if attack.name in ("craft", "train") else SECOND_ORDER
-    return (queries + order * rows) * pace.server + encoded * pace.client
-
-
-def _time_halves(model_cuts: ModelCuts, config: Config, compute: Compute) -> _Pace:
-    model, shape = model_cuts.halves(config.model.server_layers), model_cuts.modality.shape
-    images = torch.zeros(max(2, min(MOST_TIMED_ROWS, TIMED_VALUES // math.prod(shape))), *shape)
-    activations = torch.zeros(len(images), *model.activation_shape(shape))
-    levels = [each.level for each in config.inversion if isinstance(each, DecoderInversion)]
-
-    def seconds(module: Callable[[Tensor], Tensor], batch: Tensor) -> float:
-        times = []
-        for _ in range(3):
-            started = time.perf_counter()
-            with compute.fast():
-                outputs = module(batch.to(compute.device, copy=True).requires_grad_().clone())
-            outputs.float().sum().backward()
-            outputs.flatten()[0].item()  # Waits for a GPU.
-            times.append(time.perf_counter() - started)
-        return min(times) / len(batch)
-
-    client, server = (compute.place(copy.deepcopy(half)) for half in (model.client, model.server))
-    decoder = compute.place(model_cuts.modality.decoder(max(levels, default="L0"), tuple(activations.shape[1:])))
-    parameters = sum(parameter.numel() for parameter in server.parameters())
-    return _Pace(seconds(client, images), seconds(server, activations), seconds(decoder, activations), parameters)
+        return Load()
+    queries, fit, whole = attack.queries * attack.sends_queries, attack.fit, isinstance(attack, Naive)
+    inputs = max(1, attack.samples if isinstance(attack.samples, int) and not queries else queries // min(classes, 10))
+    parameters = cut.server_parameters + cut.client_parameters * whole
+    steps = fit.length(inputs, parameters=parameters)
+    order = 1 if whole or attack.name in ("craft", "train") else SECOND_ORDER
+    fitting = steps * (order * fit.batch_for(inputs) * (cut.server_macs + cut.client_macs * whole))
+    if isinstance(attack, Probe):
+        encoded = FORWARD * inputs + (0 if attack.samples or attack.data else 2_000)
+    else:
+        encoded = 0 if whole else queries if attack.name == "craft" else FORWARD * max(inputs, fit.cache)
+    macs = fitting + steps * parameters * UPDATE[fit.optimizer] + encoded * cut.client_macs + queries * cut.server_macs
+    return Load(macs, order * steps * STEP_SECONDS + queries / 128 * CALL_SECONDS)

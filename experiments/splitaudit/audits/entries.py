@@ -1,9 +1,11 @@
 """The attacks and inversions of an audit."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from splitaudit.audits.efforts import BRIEF, FULL, Effort
 from splitaudit.audits.results import Role
 from splitaudit.audits.settings import AttackerData, AuditSettings
 from splitaudit.config.schema import Config
@@ -13,9 +15,8 @@ from splitaudit_core.data.modality import Modality
 Table = dict[str, Any]
 
 PREFIX = "audit-"  # It only keeps these ids apart from the user's own.
+OWN_ID = re.compile(rf"(?<!\S)(?:attacker-)?{PREFIX}([a-z0-9-]+)(?:@\w+)?(?![^\s:,])")
 MOST_OPTIMISED = 512  # Rows. Each takes hundreds of passes, where a decoder takes one.
-QUICK_QUERIES = 2_000
-QUICK_FIT = {"steps": 200}
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,20 @@ class Entry:
     table: Table
 
 
-def attack_entries(
-    settings: AuditSettings, config: Config, samples: int, classes: int, *, quick: bool
-) -> Iterator[Entry]:
+def attack_entries(settings: AuditSettings, config: Config, samples: int, classes: int, effort: Effort) -> list[Entry]:
     """Of several with one name and holding, the last is the one that its control repeats."""
-    queries = min(settings.queries, QUICK_QUERIES) if quick else settings.queries
+    entries = _all_entries(settings, config, samples, classes, effort)
+    if effort is not BRIEF:
+        return list(entries)
+    return [
+        each for each in entries if each.role == "floor" or (each.role != "curve" and each.holding == settings.attacker)
+    ]
+
+
+def _all_entries(
+    settings: AuditSettings, config: Config, samples: int, classes: int, effort: Effort
+) -> Iterator[Entry]:
+    quick, queries = effort is not FULL, min(settings.queries, effort.most_queries or settings.queries)
     held, other = {"samples": samples}, {"data": settings.auxiliary} if settings.auxiliary else {}
 
     def entry(role: Role, name: str, title: str, **keys: Any) -> Entry:
@@ -38,7 +48,7 @@ def attack_entries(
         )
         table: Table = {"name": name, "id": PREFIX + title, "queries": queries}
         table |= {"memory_gb": settings.memory_gb} if name == "probe" else {}
-        return Entry(role, holding, table | ({"fit": QUICK_FIT} if quick else {}) | keys)
+        return Entry(role, holding, table | ({"fit": dict(effort.fit)} if quick else {}) | keys)
 
     for divisor in (10,) if quick else (100, 10):
         if (budget := queries // divisor) >= min(100, 2 * classes):
@@ -69,11 +79,22 @@ def attack_entries(
         yield entry("outsider", "naive", "outsider", **held)
 
 
-def inversion_entries(modality: Modality, *, quick: bool) -> list[Table]:
+def inversion_entries(modality: Modality, effort: Effort) -> list[Table]:
     """The decoder comes first."""
     decoder = {"name": "decoder", "id": PREFIX + "decoder", "images": (rows := modality.inverted_rows)}
     optimisation = {"name": "optimisation", "id": PREFIX + "optimisation", "images": min(rows, MOST_OPTIMISED)}
-    return [decoder | {"level": "L2", "steps": 200}] if quick else [decoder, optimisation]
+    return [decoder, optimisation] if effort is FULL else [decoder | effort.decoder]
+
+
+def in_plain_words(text: str) -> str:
+    """With a description in place of each of the suite's ids. A path to a log keeps its own."""
+
+    def described(found: re.Match[str]) -> str:
+        name, _, rest = found[1].partition("-")
+        title = {"floor": "the floor's attack", "outsider": "the outsider", "decoder": "the decoder"}.get(name, name)
+        return f"{title} ({rest.replace('-', ' ')}{' queries' * rest.isdigit()})" if rest else title
+
+    return OWN_ID.sub(described, text)
 
 
 def holding_of(attack: Attack) -> AttackerData:

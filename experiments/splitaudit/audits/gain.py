@@ -13,6 +13,7 @@ from splitaudit_core.tasks.base import Task
 CONFIDENCE = 1.96  # In standard errors.
 # Counted as if seen, so that a few rows on which nothing varies do not pass for certainty.
 UNSEEN_DIFFERENCES = 2
+STRONGER_OUTSIDER = 3  # One that has not had its longest training may still cut its errors by this factor.
 
 Measure = Literal["accuracy", "fidelity", "balanced accuracy", "balanced fidelity"]
 
@@ -25,7 +26,8 @@ class Gain(BaseModel):
     outsider: float
     victim: float
     value: float | None = None  # None: the victim's lead is within the noise of the test set.
-    at_most: float | None = None  # With 97.5% confidence.
+    at_least: float | None = None  # Each with 97.5% confidence.
+    at_most: float | None = None
 
 
 def gains(task: Task, copy: Tensor, victim: Tensor, truth: Tensor, outsiders: Sequence[Tensor]) -> list[Gain]:
@@ -49,9 +51,14 @@ def _gain(measure: Measure, copy: Tensor, victim: Tensor, outsider: Tensor, heav
     gain = Gain(measure=measure, attacker=_mean(copy), outsider=_mean(outsider), victim=_mean(victim))
     if (lead := gain.victim - gain.outsider) > _margin(victim - outsider, heaviest):
         share = (gain.attacker - gain.outsider) / lead
-        bound = share + _margin(copy - outsider - share * (victim - outsider), heaviest) / lead
-        gain.value, gain.at_most = (min(1, max(0, each)) for each in (share, bound))
+        margin = _margin(copy - outsider - share * (victim - outsider), heaviest) / lead
+        gain.at_least, gain.value, gain.at_most = (min(1, max(0, share + side * margin)) for side in (-1, 0, 1))
     return gain
+
+
+def lasting(gain: float, *, outsider_stopped: bool) -> float:
+    """What would be left of a gain if an outsider that was stopped early had trained on."""
+    return 1 - STRONGER_OUTSIDER * (1 - gain) if outsider_stopped else gain
 
 
 def share_margin(share: float, rows: int) -> float:

@@ -14,7 +14,7 @@ def upgraded(fields: Any) -> Any:
         setting | {"caveats": [{"text": text} for text in setting["doubts"]], "attacks": _curve(setting, fields)}
         for setting in fields["settings"]
     ]
-    return fields | {"limits": limits | {"max_gain": 1.0}, "settings": settings}
+    return fields | {"limits": limits | {"max_gain": 1.0}, "settings": settings, "lists_attacks": False}
 
 
 def _curve(setting: dict[str, Any], fields: dict[str, Any]) -> list[dict[str, Any]]:

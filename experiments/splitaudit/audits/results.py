@@ -18,7 +18,13 @@ BEST_FIRST: tuple[Verdict, ...] = ("meets the limits", "undecided", "too costly"
 # A `curve` is Probe-ME on a smaller budget, which is expected to fall short. `own` entries are the config's.
 Role = Literal["attack", "curve", "floor", "outsider", "own"]
 
+Stop = Literal["time", "interrupt"]
+
 UNDEFENDED = "none"
+
+
+def setting_name(defences: str, server_layers: int) -> str:
+    return f"N={server_layers} with {'no defence' if defences == UNDEFENDED else defences}"
 
 
 class AttackScore(BaseModel):
@@ -33,6 +39,9 @@ class AttackScore(BaseModel):
     fidelity: float
     balanced_fidelity: float | None = None
     gains: list[Gain] = []  # Over the outsider of `audit.attacker`, if that attacker could run it.
+    effort: str | None = None  # Where it had less than the audit's greatest.
+    decisive: bool = False  # It is so far past a limit that the setting needs no more attacks.
+    measured_at: int | None = None  # Where it ran at another cut, whose answers this one's client can also get.
 
     @property
     def fidelity_gain(self) -> float | None:
@@ -52,6 +61,8 @@ class InversionScore(BaseModel):
     mean_image: Likeness
     images: int | None = None
     columns: list[ColumnError] = []
+    effort: str | None = None  # Where it had less than the audit's greatest.
+    measured_at: int | None = None  # Where it ran at another cut, whose activations this one's server can also get.
 
 
 class Control(BaseModel):
@@ -73,6 +84,7 @@ class CutVerdict(Caveated):
     noun: str = "images"  # What the rows of its data are called.
     defences: str
     server_layers: int
+    server_starts_at: str = ""
     verdict: Verdict = "undecided"
     reasons: list[str] = Field(default_factory=list)
     attacks: list[AttackScore] = Field(default_factory=list)
@@ -81,6 +93,8 @@ class CutVerdict(Caveated):
     fidelity: dict[AttackerData, float | None]  # The highest of any attacker who holds that much, or less.
     balanced_fidelity: float | None = None  # Of `audit.attacker`, where the classes are lopsided.
     outsider: float | None = None  # Its fidelity, with the data of `audit.attacker`.
+    short_outsider: bool = False  # It had less than a full training, so the gain may be too high.
+    outsider_stopped: bool = False  # It had less than even this audit's longest.
     floor: float | None  # With no queries.
     inversion_mse: float | None
     inversion_ssim: float | None
@@ -92,10 +106,15 @@ class CutVerdict(Caveated):
     client_share: float
     test_images: int | None
     picture: str | None
+    stopped: bool = False  # Some attacks did not run, so it leaks at least this much.
 
     @property
     def name(self) -> str:
-        return f"N={self.server_layers} with {'no defence' if self.defences == UNDEFENDED else self.defences}"
+        return setting_name(self.defences, self.server_layers)
+
+    def gain_is_bound(self, limits: AuditSettings) -> bool:
+        """A short outsider can make a gain too high, but a low one must not look final."""
+        return self.stopped and not (self.short_outsider and (self.gain or 0) > limits.max_gain)
 
     @property
     def gains(self) -> list[Gain]:
@@ -126,11 +145,18 @@ class AuditResults(SweepResults):
     limits: AuditSettings
     settings: list[CutVerdict]
     own: int | None  # The place in `settings` of the config's own, if it names a cut.
+    stopped_by: Stop | None = None  # Where work was left undone.
+    lists_attacks: bool = True  # Release 0.1 gave only each setting's highest figures.
 
     @model_validator(mode="before")
     @classmethod
     def _upgrade(cls, fields: Any) -> Any:
         return upgraded(fields)
+
+    @property
+    def headline(self) -> str:
+        passing = f"{len(self.recommended)} of {len(self.settings)} settings meet the limits"
+        return f"{self.verdict} at {self.deciding.name}; {passing}"
 
     @property
     def recommended(self) -> list[CutVerdict]:
@@ -140,7 +166,12 @@ class AuditResults(SweepResults):
     @property
     def deciding(self) -> CutVerdict:
         """The config's own setting, or the best where it names no cut."""
-        return min(self.settings, key=self._rank) if self.own is None else self.settings[self.own]
+        return self.closest if self.own is None else self.settings[self.own]
+
+    @property
+    def closest(self) -> CutVerdict:
+        """The recommended setting, or else the one that is least far past its limits."""
+        return next(iter(self.recommended), None) or min(self.settings, key=self._distance)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -153,6 +184,18 @@ class AuditResults(SweepResults):
         if self.verdict in ("unsafe", "too costly"):
             return "exceeded"
         return "met" if self.verdict == "meets the limits" else "undecided"
+
+    def _distance(self, setting: CutVerdict) -> tuple[float, ...]:
+        """Figures that are missing, or are only bounds, must not make a setting look close."""
+        limits = self.limits
+        seen = (limits.least_mse(each.mean_image.mse) / max(each.mse, 1e-9) for each in setting.inversions)
+        ratios = [None if setting.gain is None else setting.gain / max(limits.max_gain, 1e-9), max(seen, default=None)]
+        implied = any(each.measured_at for each in setting.attacks) or any(
+            each.measured_at for each in setting.inversions
+        )
+        verdict, *stolen = self._rank(setting)
+        past = [ratio for ratio in ratios if ratio is None or ratio > 1]
+        return verdict, len(past), past.count(None), implied, max(filter(None, ratios), default=0), *stolen
 
     def _rank(self, setting: CutVerdict) -> tuple[float, ...]:
         stolen = setting.gain, setting.fidelity[self.limits.attacker]

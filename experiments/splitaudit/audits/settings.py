@@ -2,7 +2,7 @@
 
 from typing import Literal, get_args
 
-from splitaudit_core.settings import Count, NonNegative, Positive, Settings, Share
+from splitaudit_core.settings import Count, NonNegative, Positive, Settings, Share, Switch
 
 # Each holds what those before it hold.
 AttackerData = Literal["no-data", "other-images", "training-images"]
@@ -14,6 +14,7 @@ USUAL_SSIM = 0.6
 
 class AuditSettings(Settings):
     cuts: tuple[Count, ...] = ()
+    stop_early: Switch = True
     queries: Count = 100_000
     auxiliary: str | None = None
     samples: Count | None = None

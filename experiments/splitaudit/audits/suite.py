@@ -1,9 +1,10 @@
-"""The sweep that an audit stands for."""
+"""The settings that an audit judges, and the cells that try each of them with some effort."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from splitaudit.audits.entries import Table, attack_entries, inversion_entries
+from splitaudit.audits.efforts import EFFORT, FULL, Effort, efforts_for
+from splitaudit.audits.entries import Table, attack_entries, holding_of, inversion_entries
 from splitaudit.audits.results import UNDEFENDED, Role
 from splitaudit.config.inputs import Inputs
 from splitaudit.config.loading import ConfigTables
@@ -12,6 +13,8 @@ from splitaudit.runs.attackers import earliest_start
 from splitaudit.runs.clients import steps_per_epoch
 from splitaudit.sweeps.grid import CASE, CUT, Cell, expand
 from splitaudit.victim.cuts import ModelCuts
+from splitaudit_attacker.attacks import Attack
+from splitaudit_core.defences import Defence
 from splitaudit_core.errors import InputError
 
 MOST_CUTS, QUICK_CUTS = 12, 3
@@ -23,15 +26,26 @@ class Suite:
         self.settings = tables.audit()
         self.quick, self._tables, self._config = quick, tables, tables.copy().config()
         self._dataset = inputs.dataset(self._config)
-        self.noun = self._dataset.modality.noun
-        self.inversions = inversion_entries(self._dataset.modality, quick=quick)
+        self.noun, self.compute = self._dataset.modality.noun, self._config.compute
         self.model_cuts = ModelCuts(self._config, inputs)
-        self.valid_cuts = [cut.server_layers for cut in self.model_cuts.cuts()]
+        cuts = self.model_cuts.cuts()
+        self.valid_cuts = [cut.server_layers for cut in cuts]
+        macs = max((cut.client_macs + cut.server_macs for cut in cuts), default=0)
+        self.efforts = efforts_for(macs, quick=quick, stop_early=self.settings.stop_early)
+        self.top = self.efforts[-1]
         model = self._config.model
         # Defences that the weights were trained under are part of the model, and fix its cut.
         self._built_in = [model.already_defended and defence.on_client for defence in self._config.defence]
         self.own_cut = model.server_layers if "server_layers" in model.model_fields_set or any(self._built_in) else None
-        self.cuts = self._choose_cuts()
+        self.cuts = self._choose_cuts()  # These get figures whatever their verdict.
+        self.checked_cuts = sorted({self.cuts[0], self.cuts[-1], self.own_cut or self.cuts[0]})
+        # With no defence, a leak at one cut decides others, so that every cut can have a verdict.
+        every = self.settings.stop_early and not self.settings.cuts
+        self.judged = [
+            (name, cut)
+            for name in self._defence_choices()
+            for cut in (sorted({*self.valid_cuts, *self.cuts}) if every and name == UNDEFENDED else self.cuts)
+        ]
         if self.settings.attacker == "other-images" and not self.settings.auxiliary:
             raise InputError('audit.attacker is "other-images": give some as audit.auxiliary')
         if (self.settings.samples or 0) > (available := len(self._dataset.train)):
@@ -39,7 +53,10 @@ class Suite:
                 f"audit.samples is {self.settings.samples}, but the training set has {available} {self.noun}"
             )
         samples = self.settings.samples or max(1, available // self._config.training.clients)
-        self._entries = list(attack_entries(self.settings, self._config, samples, self._dataset.classes, quick=quick))
+        self._entries = {
+            effort.name: attack_entries(self.settings, self._config, samples, self._dataset.classes, effort)
+            for effort in self.efforts
+        }
 
     @property
     def own_defences(self) -> str:
@@ -53,35 +70,64 @@ class Suite:
     def role(self, attack_id: str) -> Role:
         """An adapted attack, which the defences bring with them, is an attack of the suite too."""
         own = {attack.id for attack in self._config.attack[: len(self._tables.values.get("attack", ()))]}
-        roles = {entry.table["id"]: entry.role for entry in self._entries}
+        roles = {entry.table["id"]: entry.role for entries in self._entries.values() for entry in entries}
         return "own" if attack_id in own else roles.get(attack_id, "attack")
 
-    def cells(self) -> list[Cell]:
-        """Those of the settings that are judged."""
-        tables, mode = self._base(), self._config.training.mode
-        own_attacks = tables.values.get("attack", ())
-        tables.values["inversion"] = [*map(dict, self.inversions), *tables.values.get("inversion", ())]
-        tables.set("assessment.adapt", True)
+    def can_show_theft(self, attack: Attack) -> bool:
+        limits = self.settings
+        return limits.limits_theft and limits.covers(holding_of(attack)) and self.role(attack.id) != "curve"
+
+    def is_own_inversion(self, inversion_id: str) -> bool:
+        return inversion_id in {each.id for each in self._config.inversion}
+
+    def inversions(self, effort: Effort) -> list[Table]:
+        return inversion_entries(self._dataset.modality, effort)
+
+    def defences(self, name: str) -> list[Defence]:
+        entries = self._tables.values.get("defence", [])
+        chosen = self._defence_choices().get(name, [])
+        pairs = zip(entries, self._config.defence, strict=True)
+        return [defence for entry, defence in pairs if any(entry is each for each in chosen)]
+
+    def cells(self, effort: Effort | None = None, cuts: Collection[int] | None = None) -> list[Cell]:
+        """Those of the settings that are judged. Only the greatest effort meets a server that learns."""
+        effort = effort or self.top
+        tables, mode, top = self._base(effort), self._config.training.mode, effort is self.top
+        own_attacks, own_inversions = (tables.values.get(kind, ()) if top else () for kind in ("attack", "inversion"))
+        tables.values["inversion"] = [*self.inversions(effort), *own_inversions]
+        tables.set("assessment.adapt", effort.adapts)
         tables.values["sweep"] |= {
-            "grid": {CUT: self.cuts} | ({"training.mode": ["frozen", mode]} if mode != "frozen" else {}),
-            "cases": {name: {"defence": entries} for name, entries in self._defence_choices().items()},
+            "grid": {"training.mode": ["frozen", mode] if top else ["frozen"]} if mode != "frozen" else {},
+            "cases": {
+                name: {"defence": entries, "grid": {CUT: chosen}}
+                for name, entries in self._defence_choices().items()
+                if (chosen := [cut for each, cut in self.judged if each == name and (cuts is None or cut in cuts)])
+            },
         }
 
         def add_attacks(cell: ConfigTables) -> None:
             # A learning server would only train again for each point of the curve.
             frozen = cell.values.get("training", {}).get("mode", "frozen") == "frozen"
             roles = ("attack", "floor", "curve") if frozen else ("attack", "floor")
-            cell.values["attack"] = [dict(each.table) for each in self._entries if each.role in roles]
+            cell.values["attack"] = [dict(each.table) for each in self._entries[effort.name] if each.role in roles]
             cell.values["attack"] += map(dict, own_attacks)
 
-        return [replace(cell, config=self._within_turns(cell.config)) for cell in expand(tables, add_attacks)]
+        return [
+            replace(self._marked(cell, effort), config=self._within_turns(cell.config))
+            for cell in expand(tables, add_attacks)
+        ]
 
-    def outsider_cells(self) -> list[Cell]:
+    def outsider_cells(self, effort: Effort | None = None) -> list[Cell]:
         """It never joins, so one serves every cut and defence."""
-        attacks = [entry.table for entry in self._entries if entry.role == "outsider"]
+        effort = effort or self.top
+        if not (attacks := [entry.table for entry in self._entries[effort.name] if entry.role == "outsider"]):
+            return []
         cut = self.cuts[0] if any(self._built_in) else self.valid_cuts[0]
         defences = self._defence_choices()[self.plainest]
-        return [self._frozen_cell("outsider", cut, self._base(), attacks, [], defences)] if attacks else []
+        return [self._marked(self._frozen_cell("outsider", cut, self._base(effort), attacks, [], defences), effort)]
+
+    def _marked(self, cell: Cell, effort: Effort) -> Cell:
+        return cell if effort is self.top else replace(cell, point=cell.point | {EFFORT: effort.name})
 
     def control_cell(self, cut: int, names: Collection[str], *, exact: bool) -> Cell:
         """The suite's attacks and inversions of these names, with the judged attacker's data, and no defence.
@@ -90,7 +136,7 @@ class Suite:
         """
         held = {
             each.table["name"]: each.table
-            for each in self._entries
+            for each in self._entries[self.top.name]
             if each.role in ("attack", "floor") and each.holding == self.settings.attacker
         }
         held["adaptive"] = {key: value for key, value in held["probe"].items() if key != "memory_gb"}
@@ -98,19 +144,20 @@ class Suite:
         if not exact:
             held["probe"] = held["probe"] | {"exact": False}
         attacks = [table for name, table in held.items() if name in names]
-        inversions = [dict(table) for table in self.inversions if table["name"] in names]
-        tables = self._base()
+        inversions = [table for table in self.inversions(self.top) if table["name"] in names]
+        tables = self._base(self.top)
         if any(self._built_in):  # These weights work only under their defences, so the control trains its own.
             model = {"weights": "", "start_from": "", "trained": False, "already_defended": False}
             tables.values["model"] |= model | {"public_weights": self._config.public_weights or NOTHING_PUBLIC}
             tables.set("training.epochs", self._config.plan.honest_epochs)
         return self._frozen_cell("control", cut, tables, attacks, inversions, [])
 
-    def _base(self) -> ConfigTables:
+    def _base(self, effort: Effort) -> ConfigTables:
         tables = self._tables.copy()
         tables.values["sweep"] = {"train_at": max(self.cuts)}
         if self.quick:
             tables.set("data.test_images", min(QUICK_TEST_IMAGES, self._config.data.test_images or QUICK_TEST_IMAGES))
+        if effort is not FULL:
             tables.set("assessment.cost", False)
         return tables
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from splitaudit.audits.gain import Gain, share_margin
+from splitaudit.audits.gain import Gain, lasting, share_margin
 from splitaudit.audits.results import UNDEFENDED, Control, CutVerdict, InversionScore, Verdict
 from splitaudit.audits.settings import AuditSettings
 from splitaudit.evaluation.caveats import Caveat, distinct
@@ -13,7 +13,7 @@ QUICK = "a quick audit cannot show that a setting is safe"
 
 
 def judge(setting: CutVerdict, limits: AuditSettings, *, quick: bool = False) -> CutVerdict:
-    leaks = [*_theft(setting, limits), *_exposure(setting, limits)]
+    leaks = [*theft(setting, limits), *exposure(setting, limits)]
     costs = list(_costs(setting, limits))
     gaps = [Caveat(text=text) for text in (*_unmeasured(setting, limits), *_too_close(setting, limits))]
     failed = [Caveat(text=_failed(control)) for control in setting.controls if not control.succeeded]
@@ -23,10 +23,21 @@ def judge(setting: CutVerdict, limits: AuditSettings, *, quick: bool = False) ->
     return setting.model_copy(update={"verdict": verdict, "caveats": caveats, "reasons": [*leaks, *costs] or doubts})
 
 
-def _theft(setting: CutVerdict, limits: AuditSettings) -> Iterator[str]:
-    if setting.gain is not None and setting.gain > limits.max_gain:
+def is_stolen(setting: CutVerdict, limits: AuditSettings) -> bool:
+    """So clearly that no more attacks are needed."""
+    return any(attack.decisive for attack in setting.attacks) and any(theft(setting, limits))
+
+
+def is_exposed(setting: CutVerdict, limits: AuditSettings) -> bool:
+    return any(exposure(setting, limits))
+
+
+def theft(setting: CutVerdict, limits: AuditSettings) -> Iterator[str]:
+    at_least = "at least " * (setting.gain_is_bound(limits) and setting.gain != 1)
+    if setting.gain is not None and lasting(setting.gain, outsider_stopped=setting.outsider_stopped) > limits.max_gain:
         worst = next(gain for gain in setting.gains if gain.value == setting.gain)
-        yield f"a copy has a gain of {setting.gain:.2f} ({_compared(worst)})"
+        place = next(_elsewhere(each.measured_at) for each in setting.attacks if worst in each.gains)
+        yield f"a copy has a gain of {at_least}{setting.gain:.2f} ({_compared(worst)}{place})"
     # With lopsided classes, naming the common one may pass the limit, and copies nothing.
     balanced = setting.balanced_fidelity
     fidelity = setting.fidelity[limits.attacker] if balanced is None else balanced
@@ -34,26 +45,32 @@ def _theft(setting: CutVerdict, limits: AuditSettings) -> Iterator[str]:
         yield f"the model is copied at {fidelity:.1%} {'' if balanced is None else 'balanced '}fidelity"
 
 
+def _elsewhere(measured_at: int | None) -> str:
+    return f", as measured at N={measured_at}" if measured_at else ""
+
+
 def _compared(gain: Gain) -> str:
     victim = f", and the victim {gain.victim:.1%}" if gain.measure.endswith("accuracy") else ""
     return f"{gain.attacker:.1%} {gain.measure}, where an outsider has {gain.outsider:.1%}{victim}"
 
 
-def _exposure(setting: CutVerdict, limits: AuditSettings) -> Iterator[str]:
+def exposure(setting: CutVerdict, limits: AuditSettings) -> Iterator[str]:
     if close := [each for each in setting.inversions if each.mse < limits.least_mse(each.mean_image.mse)]:
         worst = min(close, key=lambda each: each.mse)
         mean = f"the mean {setting.noun.removesuffix('s')} has {worst.mean_image.mse:.4f}"
+        mean += _elsewhere(worst.measured_at)
         yield f"{setting.noun}{_when(worst)} are rebuilt to an MSE of {worst.mse:.4f}, where {mean}"
     elif alike := [
         each for each in setting.inversions if (each.ssim or 0) > limits.most_ssim(each.mean_image.ssim or 0)
     ]:
         worst = max(alike, key=lambda each: each.ssim or 0)
-        yield f"{setting.noun}{_when(worst)} are rebuilt to an SSIM of {worst.ssim:.2f}"
+        yield f"{setting.noun}{_when(worst)} are rebuilt to an SSIM of {worst.ssim:.2f}{_elsewhere(worst.measured_at)}"
     # One column can be the secret, however well the others are hidden.
     elif exposed := [(column, each) for each in setting.inversions for column in _exposed_columns(each, limits)]:
         column, worst = min(exposed, key=lambda pair: pair[0].share_left)
         own, guess = column.described()
-        yield f'in {setting.noun}{_when(worst)}, "{column.name}" is rebuilt ({own}, where guessing gives {guess})'
+        errors = f"{own}, where guessing gives {guess}{_elsewhere(worst.measured_at)}"
+        yield f'in {setting.noun}{_when(worst)}, "{column.name}" is rebuilt ({errors})'
 
 
 def _exposed_columns(inversion: InversionScore, limits: AuditSettings) -> Iterator[ColumnError]:
@@ -88,6 +105,8 @@ def _unmeasured(setting: CutVerdict, limits: AuditSettings) -> Iterator[str]:
         yield "no attack on the model was measured"
     elif limits.limits_gain and not setting.gains:
         yield "the gain was not measured"
+    if limits.limits_theft and setting.outsider_stopped:
+        yield "the outsider's training was cut short, so the gain is not yet known"
     if limits.limits_inversion and not setting.inversions:
         yield "no inversion was measured"
     for name in _rare_categories(setting) if limits.limits_inversion else ():

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from splitaudit.backends.processes import Child, Children
+from splitaudit.runs.deadline import check_time
 from splitaudit.runs.folder import RunFolder, RunPlan
 from splitaudit_attacker.malicious import record_failure
 from splitaudit_client.connection import Connection
@@ -104,6 +105,7 @@ class Supervisor:
                     party = ClientParty.read(folder)
                     self._give_up(folder, [party.token], party.network)
             if not met:
+                check_time()
                 time.sleep(POLL_INTERVAL)
 
     def _failed(self) -> list[Child]:

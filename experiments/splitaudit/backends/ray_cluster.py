@@ -14,6 +14,7 @@ import torch
 
 from splitaudit.backends.machines import Machines
 from splitaudit.config.identity import code_digest
+from splitaudit.runs.deadline import OutOfTime, seconds_left
 from splitaudit.runs.execute import execute
 from splitaudit.runs.folder import RunFolder, RunPlan
 from splitaudit.runs.prepare import environment
@@ -38,7 +39,10 @@ class Cluster(Machines):
         self.threads = ThreadPoolExecutor(2 * math.ceil(busy))
 
     def map[Job, Result](self, function: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
-        return self.threads.map(function, jobs)
+        try:
+            yield from self.threads.map(function, jobs, timeout=left if (left := seconds_left()) < math.inf else None)
+        except TimeoutError:
+            raise OutOfTime from None
 
     def execute(self, run: RunFolder, plan: RunPlan) -> None:
         if self.closed:  # A thread that was waiting for a victim must not start Ray again.

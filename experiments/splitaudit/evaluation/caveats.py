@@ -11,6 +11,7 @@ class Caveat(BaseModel):
 
     text: str
     blocks: bool = True  # The figure may understate the risk, so no audit passes on it.
+    of_victim: bool = False  # The victim may not be the model that the user means, so even a leak is in doubt.
 
 
 class Caveated(BaseModel):

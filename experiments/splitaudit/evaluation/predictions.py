@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from splitaudit.runs.deadline import check_time
 from splitaudit.runs.folder import RunFolder
 from splitaudit_core.data.stored import LabelledSet
 from splitaudit_core.errors import RunError
@@ -81,6 +82,7 @@ class Predictor:
             self._encoded_by, self._activations = {name: value.clone() for name, value in client.items()}, []
         labels = []
         for index, _ in enumerate(MetricsLogger(self._folder).track(f"scoring {title}", len(self._test), BATCH)):
+            check_time()
             if not all_finite(scores := self._classify(model.server, self._encode(model.client, index), index)):
                 raise RunError(f"{title} has diverged: it gives NaN or infinity on the test set")
             labels.append(self._architecture.task.predict(scores))

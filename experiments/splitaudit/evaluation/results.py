@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field
 
 from splitaudit.evaluation.caveats import Caveat, Caveated, distinct
+from splitaudit.evaluation.shown import Shown
 from splitaudit.evaluation.transfer import TransferResult
 from splitaudit_core.data.column_errors import ColumnError
 from splitaudit_core.parties import FORMAT
@@ -31,7 +32,8 @@ class VictimResult(BaseModel):
         if not any(own >= chance + LEARNED_MARGIN * (1 - chance) for own, chance in pairs):
             yield Caveat(
                 text=f"{title} scores {self.accuracy:.1%}, and always naming one class scores {self.majority_class:.1%}"
-                f". It has learned next to nothing, so {figure} says nothing about a trained model"
+                f". It has learned next to nothing, so {figure} says nothing about a trained model",
+                of_victim=True,
             )
 
 
@@ -113,7 +115,7 @@ class Absence(BaseModel):
     epochs: list[int]  # Counted from 1.
 
 
-class Results(Caveated):
+class Results(Shown, Caveated):
     """Its own `caveats` are those that hold whatever the attack."""
 
     format: int = FORMAT
@@ -133,6 +135,13 @@ class Results(Caveated):
     def every_caveat(self) -> list[Caveat]:
         parts: list[Caveated] = [*self.attacks, *self.inversions, *filter(None, [self.cost])]
         return distinct([*self.caveats, *(caveat for part in parts for caveat in part.caveats)])
+
+    @property
+    def headline(self) -> str:
+        parts = [f"N={self.server_layers}", f"victim {self.victim.accuracy:.1%} accurate"]
+        parts += [f"{best.id} at {best.fidelity:.1%} fidelity"] if (best := self.strongest) else []
+        parts += [f"inversion MSE {sharp.mse:.4f}"] if (sharp := self.sharpest) else []
+        return ", ".join([*parts, *["incomplete"] * (not self.complete)])
 
     @property
     def false_alarms(self) -> list[Caveat]:

@@ -4,12 +4,13 @@ import base64
 import csv
 import io
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader
 
-from splitaudit.reports.drawing import draw
-from splitaudit.reports.page import Page, Sheet, cell_text, heading, is_figure
+from splitaudit.reports.drawing import draw, in_parts
+from splitaudit.reports.page import Page, Sheet, heading, is_figure
 from splitaudit_core.runtime.files import write_bytes
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -20,6 +21,7 @@ def write_page(page: Page, folder: Path) -> Path:
     for sheet in (*page.sheets, *page.exports):
         if sheet.file and sheet.rows:
             _write_csv(sheet, folder / sheet.file)
+    page = replace(page, charts=in_parts(page.charts), curves=in_parts(page.curves))
     drawn = {chart.file: draw(chart) for chart in (*page.charts, *page.curves) if chart.lines}
     _write_charts({f"{name}.png": image for name, image in drawn.items()}, folder / "charts")
     # A results.json from somebody else could name any file on this machine.
@@ -33,7 +35,6 @@ def write_page(page: Page, folder: Path) -> Path:
         config=json.dumps(page.config, indent=2, ensure_ascii=False),
         heading=heading,
         is_figure=is_figure,
-        cell_text=cell_text,
     )
     write_bytes(path := folder / "report.html", html.encode(errors="replace"))
     return path

@@ -1,7 +1,8 @@
 """What a report says, apart from how it is shown."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from pathlib import Path
 from typing import Any, Literal
 
@@ -71,6 +72,16 @@ class Sheet:
     rows: Sequence[Mapping[str, Any]]
     file: str | None = None  # Its name as CSV.
     note: str = ""
+    bounds: Sequence[Mapping[str, str]] = ()  # For each row, the sign before those figures that are only bounds.
+
+    def texts(self) -> list[dict[str, str]]:
+        return [
+            {
+                key: f"{signs.get(key, '') if row.get(key) is not None else ''}{cell_text(key, row.get(key))}"
+                for key in keys
+            }
+            for row, signs, keys in zip(self.rows, self.bounds or repeat({}), repeat(self.columns), strict=False)
+        ]
 
     @property
     def columns(self) -> list[str]:
@@ -89,6 +100,24 @@ class Chart:
     x_limit: float | None = None
     y_limit: float | None = None
     labels: dict[tuple[float, float], str] = field(default_factory=dict)  # Written beside their points.
+    bounds: Collection[tuple[float, float]] = ()  # Points that may understate a leak. They are drawn hollow.
+
+
+@dataclass
+class Bar:
+    share: float
+    limit: float
+    past_limit: bool
+    at_least: bool
+
+
+@dataclass
+class CutRow:
+    name: str
+    layer: str  # The server's first.
+    verdict: str
+    stolen: Bar | None
+    seen: Bar | None
 
 
 @dataclass
@@ -96,7 +125,10 @@ class Page:
     title: str
     verdict: list[str]
     tone: Literal["safe", "unsafe", "open"] = "open"
+    summary: list[str] = field(default_factory=list)  # In plain words, before all else.
+    cuts: dict[str, list[CutRow]] = field(default_factory=dict)  # By choice of defences.
     sheets: list[Sheet] = field(default_factory=list)
+    terms: dict[str, str] = field(default_factory=dict)  # Those of the first sheet.
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     charts: list[Chart] = field(default_factory=list)

@@ -22,7 +22,9 @@ from splitaudit.runs.reopen import reopen_run
 from splitaudit.sweeps.cell_results import CellResults, Work, gather
 from splitaudit.sweeps.grid import CASE, Cell
 from splitaudit.sweeps.planning import Group, plan_groups, run_name
+from splitaudit_attacker.attacks import Attack
 from splitaudit_core.errors import InputError, RunError
+from splitaudit_core.inversions import AnyInversion
 from splitaudit_core.parties import Manifest, lock_folder
 from splitaudit_core.runtime.compute import check_threads
 
@@ -46,12 +48,22 @@ class Sweep:
         self._preparing = threading.Lock()  # Initialisers draw from torch's one generator.
         self._training: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
+    def claim_folder(self) -> None:
+        make_private(self._out)
+        SweepMarker().write(self._out)
+
+    def is_pending(self) -> bool:
+        """Whether it has anything to run."""
+        trials = [trial for group in self.groups for trial in cost_trials(group.config).values()]
+        return any(not self._victim_folder(_trial_alone(each)).results.exists() for each in trials) or any(
+            _left_to_do(group, Work(_finished_runs(self._out / "runs" / group.name))) for group in self.groups
+        )
+
     def run(self, ray: str | None, gpus: float | None, *, progress: bool) -> list[CellResults]:
         for group in self.groups if ray is None else ():
             check_threads(group.config.compute.threads)
         with machines_at(ray, gpus, progress=progress) as self._machines:
-            make_private(self._out)
-            SweepMarker().write(self._out)
+            self.claim_folder()
             with lock_folder(self._out):
                 found = self._run_groups(self.groups)
                 found |= self._run_followers(found)
@@ -60,7 +72,8 @@ class Sweep:
     def _run_groups(self, groups: Sequence[Group]) -> dict[Cell, CellResults]:
         found: dict[Cell, CellResults] = {}
         for number, (group, work) in enumerate(zip(groups, self._machines.map(self._work, groups), strict=True), 1):
-            log.info("sweep: %d of %d groups done", number, len(groups))
+            if len(groups) > 1:
+                log.info("sweep: %d of %d groups done", number, len(groups))
             found |= {cell: gather(cell, group.config, work, ids, group.caveats) for cell, ids in group.members}
         return found
 
@@ -96,11 +109,9 @@ class Sweep:
     def _complete(self, group: Group, folder: Path, victim: RunFolder | None) -> None:
         """Run the group's attacks and inversions that no earlier run has finished."""
         earlier = Work(_finished_runs(folder))
-        done = {attack.id for each in earlier.runs.values() for attack in each.attacks if attack.status == "done"}
-        pending = {name: attack for name, attack in sorted(group.attacks.items()) if name not in done}
-        inversions = () if earlier.inverted else group.config.inversion
-        if earlier.runs and not pending and not inversions:
+        if not (left := _left_to_do(group, earlier)):
             return
+        pending, inversions = left
         # The sweep runs the trials itself, since groups share them.
         assessment = {"cost": False, "adapt": False}
         config = group.config.changed(attack=tuple(pending.values()), inversion=inversions, assessment=assessment)
@@ -113,20 +124,32 @@ class Sweep:
         self._machines.execute(run, plan)
 
     def _trial(self, config: Config) -> Results:
-        alone = training_alone(config, finetuned=config.training.mode == "finetune")
-        return Results.read(self._trained_victim(alone).root)
+        return Results.read(self._trained_victim(_trial_alone(config)).root)
+
+    def _victim_folder(self, config: Config) -> RunFolder:
+        with self._preparing:
+            return RunFolder(self._out / "victims" / run_name(Preparation(config, self._inputs).identity))
 
     def _trained_victim(self, config: Config) -> RunFolder:
-        with self._preparing:
-            name = run_name(Preparation(config, self._inputs).identity)
-        run = RunFolder(self._out / "victims" / name)
-        with self._training[name]:
+        run = self._victim_folder(config)
+        with self._training[run.root.name]:
             if not run.results.exists():
                 # It will stand for this config in every cell, so no client may be missing from it.
                 with self._preparing:
                     plan = reopen_run(config.changed(network={"min_clients": None}), run.root, self._inputs)
                 self._machines.execute(run, plan)
         return run
+
+
+def _left_to_do(group: Group, earlier: Work) -> tuple[dict[str, Attack], tuple[AnyInversion, ...]] | None:
+    done = {attack.id for each in earlier.runs.values() for attack in each.attacks if attack.status == "done"}
+    attacks = {name: attack for name, attack in sorted(group.attacks.items()) if name not in done}
+    inversions = () if earlier.inverted else group.config.inversion
+    return (attacks, inversions) if attacks or inversions or not earlier.runs else None
+
+
+def _trial_alone(config: Config) -> Config:
+    return training_alone(config, finetuned=config.training.mode == "finetune")
 
 
 def _borrow_checkpoints(run: RunFolder, plan: RunPlan, earlier_runs: Iterable[RunFolder]) -> None:

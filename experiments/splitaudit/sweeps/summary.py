@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from splitaudit.config.loading import ConfigTables
+from splitaudit.evaluation.shown import Shown
 from splitaudit.sweeps.cell_results import CellResults
 from splitaudit.sweeps.outcomes import Outcome, outcomes_of
 from splitaudit_core.parties import FORMAT
@@ -57,12 +58,18 @@ class Row(BaseModel):
     warnings: list[str]
 
 
-class SweepResults(BaseModel):
+class SweepResults(Shown):
     format: int = FORMAT
     kind: str = "sweep"
     config: dict[str, Any]  # As it was written.
     rows: list[Row]
     outcomes: list[Outcome]
+
+    @property
+    def headline(self) -> str:
+        return (
+            f"{len(self.rows)} rows from {len(self.outcomes)} outcomes, {sum(row.failed for row in self.rows)} failed"
+        )
 
     @property
     def complete(self) -> bool:

@@ -51,6 +51,7 @@ class ModelCuts:
         self._network = network.module.requires_grad_()  # Else attention takes a fused path, whose work is not counted.
         self.task: Task = Classification(network.classes)
         self.modality, self._batch_size = network.modality, config.training.batch_size
+        self._measured: dict[tuple[int, str], Cut] = {}
 
     def halves(self, server_layers: int, defences: Sequence[Defence] = ()) -> SplitModel:
         model = split(self._network, server_layers)
@@ -71,6 +72,11 @@ class ModelCuts:
         return found
 
     def measure(self, server_layers: int, defences: Sequence[Defence] = ()) -> Cut:
+        if (key := (server_layers, repr(list(defences)))) not in self._measured:
+            self._measured[key] = self._measure(server_layers, defences)
+        return self._measured[key]
+
+    def _measure(self, server_layers: int, defences: Sequence[Defence]) -> Cut:
         model = self.halves(server_layers, defences)
         with FlopCounterMode(display=False) as counter:
             activations = model.client(self.modality.example())

@@ -94,7 +94,10 @@ def _resolve_normalisation(config: Config, inputs: Inputs) -> tuple[Config, list
     )
     # Rows have many more encodings than the few that were tried, and a model may take a wrong one without an error.
     misread = modality.kind == "table" and not _fit(config, inputs).learned
-    return config.changed(data=data), [Caveat(text=text, blocks=False), *[Caveat(text=OTHER_ENCODING)] * misread]
+    return config.changed(data=data), [
+        Caveat(text=text, blocks=False),
+        *[Caveat(text=OTHER_ENCODING, of_victim=True)] * misread,
+    ]
 
 
 def _by_key(statistics: Statistics) -> dict[str, Any]:

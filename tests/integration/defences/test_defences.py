@@ -59,7 +59,7 @@ def test_every_defence_composes_and_a_resumed_run_ends_the_same(config, tmp_path
     assert guard == (run / "server" / "guard.json").read_text()
 
 
-def test_useless_answers_are_not_free_on_a_frozen_server(frozen, tmp_path):
+def test_useless_answers_are_not_free_on_a_frozen_server(frozen, tmp_path, capfd):
     settings = frozen(
         {"name": "probe", "queries": 100, "fit": {"steps": 5}},
         model={"server_layers": 1},
@@ -67,7 +67,10 @@ def test_useless_answers_are_not_free_on_a_frozen_server(frozen, tmp_path):
         training={"clients": 1},
         assessment={"adapt": False},
     )
-    results = splitaudit.run(settings, tmp_path / "run", progress=False)
+    results = splitaudit.run(settings, tmp_path / "run")
+    shown = capfd.readouterr().err
+    assert shown.index("The strongest attack is probe") < shown.index("now trains 2 more victims, in about")
+    assert not any("not been measured" in warning for warning in results.warnings)
     assert results.victim.accuracy > 0.9
     assert results.cost.afresh
     assert results.cost.accuracy_lost == results.cost.undefended_accuracy - results.cost.accuracy > 0.3

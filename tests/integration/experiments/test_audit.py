@@ -34,19 +34,23 @@ def audited(file, out, *overrides, flags=("--check",)):
     return done.returncode, " ".join(done.stdout.split()), own
 
 
-def test_a_quick_audit_finds_an_unsafe_cut_and_reports_it(frozen, tmp_path):
+def test_a_quick_audit_finds_an_unsafe_cut_and_reports_it(frozen, inputs, tmp_path):
     settings = frozen(audit={"cuts": [3], "samples": 20}, model={"public_weights": "none"})
     file, out = write_config(tmp_path / "audit.toml", settings), tmp_path / "audit"
     done = command("audit", file, "--out", out, "--quick", "--max-fidelity", "0.8")
     assert done.returncode == 3, done.stderr
     assert "takes about" in done.stderr.splitlines()[0]
-    assert done.stdout.startswith("Your setting, N=3 with no defence, is unsafe")
+    assert done.stdout.startswith("With the last 3 layers on the server and no defence, the clients' images can be")
+    assert "Your setting, N=3 with no defence, is unsafe" in done.stdout
+    assert "audit-" not in done.stdout
     (row,) = csv.DictReader((out / "audit.csv").read_text(encoding="utf-8-sig").splitlines())
     assert float(row["training_images"]) >= float(row["no_data"]) > 0.8 > float(row["outsider"])
     assert float(row["gain"]) > 0.8
     assert int(row["step_bytes"]) == 2 * 4 * 32 * 32 * 4 * 4
     report = (out / "report.html").read_text()
     assert report.count("data:image/png") >= 5
+    stolen, (images, labels) = splitaudit.load_surrogate(out, "audit-probe"), models.digits(inputs, "test")
+    assert (stolen((images - images.mean()) / images.std()).argmax(1) == labels).float().mean() > 0.8
 
     status, output, _ = audited(file, out, *ANY_IMAGES, "audit.max_gain=1", flags=("--quick", "--max-fidelity", "1"))
     assert status == 4

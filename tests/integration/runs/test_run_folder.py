@@ -8,8 +8,10 @@ import stat
 import pytest
 
 import splitaudit
+from models import digits
 from splitaudit.runs import prepare as preparation
 from splitaudit.runs import reopen
+from splitaudit.runs.folder import RunPlan
 from splitaudit.sweeps import planning
 from support import NO_TRIALS, attack_in_threads, command
 
@@ -89,3 +91,18 @@ def test_a_runs_report_is_one_offline_file_with_the_verdict_first(frozen, tmp_pa
     assert html.index(f"{attacks['train'].fidelity:.1%} of test images") < html.index("<img") < html.index("<table")
     assert {source[:14] for source in re.findall(r'(?:src|href)="([^"]*)"', html)} == {"data:image/png"}
     assert "train" in (tmp_path / "attacks.csv").read_text(encoding="utf-8-sig")
+
+
+def test_results_are_short_at_the_prompt_and_their_stolen_model_loads(frozen, inputs, tmp_path):
+    attack_in_threads(frozen({"name": "train", "fit": {"steps": 60}}), tmp_path)
+    results = splitaudit.score(tmp_path, progress=False)
+    assert repr(results).endswith(f"train at {results.attacks[0].fidelity:.1%} fidelity>")
+    assert len(repr(results)) < 100
+    assert "&lt;table&gt;" in results._repr_html_()
+
+    images, labels = digits(inputs, "test")
+    modality = RunPlan.read(tmp_path).architecture.modality
+    predicted = splitaudit.load_surrogate(tmp_path)(modality.prepare(images)).argmax(1)
+    assert (predicted == labels).float().mean() == pytest.approx(results.attacks[0].accuracy)
+    with pytest.raises(splitaudit.InputError, match="It has: train at N=3"):
+        splitaudit.load_surrogate(tmp_path, "probe")

@@ -38,7 +38,8 @@ def test_a_full_audit_also_tries_attackers_who_ignore_the_public_weights(frozen,
 )
 def test_what_an_audit_could_not_see_blocks_a_pass(config, tmp_path, tables, cause):
     suite = suite_for(config() | tables)
-    cell = SimpleNamespace(config=suite.cells()[-1].config, caveats=[], attacks=[], inversions=[])
+    last = suite.cells()[-1]
+    cell = SimpleNamespace(cell=last, config=last.config, caveats=[], attacks=[], inversions=[])
     assert any(cause in each.text and each.blocks for each in Measurer(suite, [], tmp_path)._caveats([cell]))
 
 
@@ -72,7 +73,8 @@ def test_roles_owe_nothing_to_ids(config):
 
 def test_on_a_learning_server_only_the_users_own_attack_can_run_out_of_turns(config, tmp_path):
     suite = suite_for(config(training={"mode": "scratch", "epochs": 10}, attack=[{"name": "gan"}]))
-    Preparation(suite.cells()[1].config).write(RunFolder(tmp_path))
+    learning = next(cell.config for cell in suite.cells() if cell.config.training.mode == "scratch")
+    Preparation(learning).write(RunFolder(tmp_path))
     blocked = {each.id: each.caveats[0] for each in RunPlan.read(tmp_path).attacks if each.caveats}
     assert list(blocked) == ["gan"]
     assert blocked["gan"].blocks and "has turns for only" in blocked["gan"].text

@@ -1,17 +1,23 @@
 """The gain, the controls and the verdict, on made-up figures."""
 
+import re
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from splitaudit.audits.controls import Undefended, Wanted, controls_of, wanted_controls
+from splitaudit.audits.entries import in_plain_words
 from splitaudit.audits.gain import gains
+from splitaudit.audits.implied import with_implied
 from splitaudit.audits.results import AttackScore, AuditResults, CutVerdict, InversionScore
 from splitaudit.audits.settings import HOLDINGS, AuditSettings
 from splitaudit.audits.verdict import judge
 from splitaudit.evaluation.caveats import Caveat
 from splitaudit.evaluation.results import Likeness
+from splitaudit.reports.audit_summary import summary
+from splitaudit.reports.of_audit import audit_page
 from splitaudit_core.tasks.classification import Classification
 
 LIMITS = AuditSettings()
@@ -179,3 +185,74 @@ def test_the_configs_own_setting_decides_or_else_the_best():
     assert [each.server_layers for each in results(4).recommended] == [4, 3]
     assert [results(count).fidelity_check for count in (1, 2, 4)] == ["exceeded", "undecided", "met"]
     assert [results(4, own).fidelity_check for own in (0, 1, 2)] == ["exceeded", "undecided", "met"]
+
+
+def three_cuts(defences="none"):
+    """The middle one leaks both ways, and the others have no figures."""
+    stolen = attack(0.89).model_copy(update={"decisive": True})
+    blank = {"attacks": [], "inversions": [], "defences": defences}
+    middle = setting(attacks=[stolen], inversions=[inversion(0.001)], defences=defences)
+    return [setting(server_layers=2, **blank), middle, setting(server_layers=8, **blank)]
+
+
+def test_theft_holds_with_fewer_layers_on_the_server_and_inversion_with_more():
+    fewer, _, more = (judge(each, LIMITS) for each in with_implied(three_cuts(), LIMITS))
+    assert (fewer.verdict, fewer.inversions, more.verdict, more.attacks) == ("unsafe", [], "unsafe", [])
+    assert "as measured at N=5" in fewer.reasons[0]
+    assert "as measured at N=5" in more.reasons[0]
+
+
+def test_nothing_carries_over_under_a_defence_and_safety_never_does():
+    safe = [setting(server_layers=2, attacks=[], inversions=[]), setting()]
+    for settings in (three_cuts("guard"), safe):
+        assert judge(with_implied(settings, LIMITS)[0], LIMITS).verdict == "undecided"
+
+
+def test_a_warning_names_its_setting_and_shows_only_where_it_could_change_the_verdict(tmp_path):
+    doubt = [Caveat(text=in_plain_words("audit-probe-training-images may do better"))]
+    settings = [setting(caveats=doubt), setting(server_layers=2, attacks=[attack(0.89)], caveats=doubt)]
+    judged = [judge(each, LIMITS) for each in settings]
+    page = audit_page(
+        AuditResults(config={}, rows=[], outcomes=[], quick=False, limits=LIMITS, settings=judged, own=1), tmp_path
+    )
+    assert page.warnings == ["At N=5 with no defence: probe (training images) may do better."]
+    what, who, remedy = page.summary
+    assert "your model can be copied" in what
+    assert who.startswith("Any client")
+    assert remedy.startswith("The closest setting is N=5 with no defence")
+
+
+@pytest.mark.parametrize(("copy", "verdict"), [(0.89, "unsafe"), (0.75, "undecided")])
+def test_a_gain_over_an_outsider_that_was_stopped_early_must_be_large(copy, verdict):
+    judged = judge(setting(attacks=[attack(copy)], stopped=True, outsider_stopped=True, short_outsider=True), LIMITS)
+    assert judged.verdict == verdict
+    assert "at least" not in judged.reasons[0]
+
+
+def test_nothing_passes_before_the_outsider_has_had_its_training():
+    assert judge(setting(), LIMITS).verdict == "meets the limits"
+    assert judge(setting(outsider_stopped=True), LIMITS).verdict == "undecided"
+
+
+def test_a_lesser_effort_is_no_control_for_the_full_one():
+    short = {"effort": "short"}
+    easier = setting(
+        attacks=[attack(0.89).model_copy(update=short)], inversions=[inversion(0.001).model_copy(update=short)]
+    )
+    assert [each.share for each in controls_of(setting(), [Undefended(easier)], LIMITS)] == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("figures", "words"),
+    [
+        ({"attacks": [], "inversions": []}, "nothing was measured.* has yet to play"),
+        ({"inversions": []}, "but not yet a server"),
+        ({"attacks": [attack(0.75)], "outsider_stopped": True}, "seems to leak more than you allow"),
+    ],
+)
+def test_the_opening_claims_no_more_than_was_measured(figures, words):
+    settings = [judge(setting(stopped=True, **figures), LIMITS)]
+    fields = {"config": {}, "rows": [], "outcomes": [], "quick": False, "own": 0, "stopped_by": "time"}
+    assert re.search(
+        f"{words}.*more --time", " ".join(summary(AuditResults(limits=LIMITS, settings=settings, **fields)))
+    )

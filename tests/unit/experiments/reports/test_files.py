@@ -1,6 +1,7 @@
 import pytest
 
 import splitaudit
+from splitaudit.reports.drawing import in_parts
 from splitaudit.reports.files import write_page
 from splitaudit.reports.page import Chart, Page, Sheet
 
@@ -27,6 +28,13 @@ def test_users_text_stays_text(tmp_path):
         f"'{HOSTILE},fidelity",
         f"'{HOSTILE},0.5",
     ]
+
+
+def test_a_chart_with_too_many_lines_is_drawn_in_parts(tmp_path):
+    lines = {f"attack {number}": [(1, number, 0), (2, number, 0)] for number in range(13)}
+    parts = in_parts([chart := Chart("many", "Many", "x", "y", lines)])
+    assert [len(part.lines) for part in parts] == [5, 5, 3]
+    assert write_page(Page("", [], charts=[chart]), tmp_path).read_text().count("data:image/png") == 3
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,61 @@
+"""What an audit would do, and about how long that would take."""
+
+from pydantic import BaseModel
+
+from splitaudit.audits.clock import Estimator
+from splitaudit.audits.results import setting_name
+from splitaudit.audits.search import Search, Standing
+from splitaudit.audits.suite import Suite
+from splitaudit.runs.pace import in_words
+
+
+class PlannedWork(BaseModel):
+    setting: str
+    effort: str
+    work: list[str]  # Attacks and inversions.
+    seconds: float  # With any training, although settings may share it.
+    always: bool  # Else it runs only if the setting's verdict is still open.
+
+
+class AuditPlan(BaseModel):
+    work: list[PlannedWork]
+    least_seconds: float  # If every setting falls at once.
+    most_seconds: float  # If none does. Controls come on top.
+    limit_seconds: float | None
+
+    @property
+    def rows(self) -> list[dict[str, object]]:
+        return [
+            each.model_dump(include={"setting", "effort"})
+            | {"work": ", ".join(each.work), "about": in_words(each.seconds)}
+            | {"when": "always" if each.always else "if still open"}
+            for each in self.work
+        ]
+
+    @property
+    def summary(self) -> str:
+        least, most = in_words(self.least_seconds), in_words(self.most_seconds)
+        span = f"{least}, or up to {most} if every setting withstands every attack" if least != most else least
+        limit = f" It stops after {in_words(self.limit_seconds)}." if self.limit_seconds else ""
+        return f"On this machine the audit takes about {span}.{limit}"
+
+
+def plan_of(suite: Suite, search: Search, estimator: Estimator, limit: float | None) -> AuditPlan:
+    settings, none = frozenset(suite.judged), frozenset[tuple[str, int]]()
+    least, most = search.needed(Standing(settings, none, none)), search.needed(Standing(none, none, settings))
+    work = []
+    for setting, effort in dict.fromkeys((step.setting, step.effort.title) for step in most):
+        steps = [step for step in most if (step.setting, step.effort.title) == (setting, effort)]
+        entries = [each for step in steps for each in (*step.cell.config.attack, *step.cell.config.inversion)]
+        work.append(
+            PlannedWork(
+                setting="the outsider" if steps[0].kind == "outsider" else setting_name(*setting),
+                effort=effort,
+                work=list(dict.fromkeys(each.name for each in entries)),
+                seconds=estimator.seconds(steps),
+                always=all(step in least for step in steps),
+            )
+        )
+    return AuditPlan(
+        work=work, least_seconds=estimator.seconds(least), most_seconds=estimator.seconds(most), limit_seconds=limit
+    )

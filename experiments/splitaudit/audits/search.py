@@ -1,0 +1,105 @@
+"""Which step an audit takes next: the least effort first, and only where a verdict is still open."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from splitaudit.audits.efforts import Effort
+from splitaudit.audits.results import UNDEFENDED
+from splitaudit.audits.steps import Setting, Step
+
+SHARED_RUN_SECONDS = 15.0  # Attacks share a run until they take this long, since each run has to start and be scored.
+
+Batch = list[Step]  # What one run does.
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The settings that are clearly unsafe so far, by their cause, and the others."""
+
+    stolen: frozenset[Setting]
+    exposed: frozenset[Setting]
+    open: frozenset[Setting]
+
+
+class Search:
+    def __init__(self, steps: Sequence[Step], efforts: Sequence[Effort], *, stop_early: bool) -> None:
+        self.waiting, self._taken = list(steps), list[Step]()
+        self._efforts, self._stop_early = efforts, stop_early
+
+    def take(self, steps: Sequence[Step]) -> None:
+        self._taken += steps
+        self.waiting = [step for step in self.waiting if step not in steps]
+
+    def unfinished(self, setting: Setting) -> list[Step]:
+        """What it has yet to withstand before it can pass."""
+        return [step for step in self.waiting if step.setting == setting and step.effort is self._efforts[-1]]
+
+    def needed(self, standing: Standing) -> list[Step]:
+        """All that is left to do, if no more settings turn out to be unsafe."""
+        return [step for step in self.waiting if self._for_verdict(step, standing) or self._for_figures(step)]
+
+    def choices(self, standing: Standing, order: Callable[[Batch], float]) -> Iterator[list[Batch]]:
+        """Groups of runs that do not depend on each other, the most useful first. Each is sorted by `order`."""
+        for effort in self._efforts:
+            steps = [step for step in self.waiting if step.effort is effort and self._for_verdict(step, standing)]
+            yield list(_runs(step for step in steps if step.kind == "outsider"))
+            yield sorted(self._middles([step for step in steps if step.telling]), key=order)
+            yield sorted(_runs(steps), key=order)
+        steps = [step for step in self.waiting if self._for_figures(step)]
+        yield list(_runs(step for step in steps if step.kind == "outsider"))
+        yield sorted(_runs(steps), key=order)
+
+    def _for_figures(self, step: Step) -> bool:
+        """A setting that has had the audit's greatest effort needs no lesser one."""
+        return step.wanted and bool(self.unfinished(step.setting))
+
+    def _for_verdict(self, step: Step, standing: Standing) -> bool:
+        if not self._stop_early:
+            return False
+        if step.kind == "outsider":
+            return bool(standing.open)
+        if step.setting not in standing.open:
+            return False
+        return step.effort is self._efforts[-1] or (step.telling and not self._failed_where_easier(step, standing))
+
+    def _failed_where_easier(self, step: Step, standing: Standing) -> bool:
+        """Fewer layers on the server are easier to steal, and more are easier to see through."""
+        defences, cut = step.setting
+        if defences != UNDEFENDED or step.kind not in ("attack", "inversion"):
+            return False
+        begun, unfinished = (_settings_like(step, steps) for steps in (self._taken, self.waiting))
+        if step.kind == "attack":
+            return any(other < cut for _, other in begun - unfinished - standing.stolen)
+        return any(other > cut for _, other in begun - unfinished - standing.exposed)
+
+    def _middles(self, steps: Sequence[Step]) -> Iterator[Batch]:
+        """For each choice of defences and kind of step, the middle one of the open cuts, or one that was begun."""
+        for _, group in groupby(sorted(steps, key=_family), key=_family):
+            alike = list(group)
+            settings = {step.setting for step in alike}
+            cuts = sorted(settings & _settings_like(alike[0], self._taken) or settings)
+            yield from _runs(step for step in alike if step.setting == cuts[len(cuts) // 2])
+
+
+def _family(step: Step) -> tuple[str, str, str]:
+    return step.setting[0], step.kind, step.effort.name
+
+
+def _settings_like(step: Step, among: Sequence[Step]) -> set[Setting]:
+    return {each.setting for each in among if each.telling and _family(each) == _family(step)}
+
+
+def _runs(steps: Iterable[Step]) -> Iterator[Batch]:
+    """The next run of each setting and kind. It has the cheapest of the attacks that are left."""
+
+    def place(step: Step) -> tuple[object, ...]:
+        return *_family(step), step.setting
+
+    for _, group in groupby(sorted(steps, key=lambda step: (place(step), step.load.usual_seconds)), key=place):
+        batch = [next(group)]
+        for step in group if batch[0].kind == "attack" else ():
+            only_scores = not any(attack.fits for each in batch for attack in each.cell.config.attack)
+            if only_scores or sum(each.load.usual_seconds for each in (*batch, step)) <= SHARED_RUN_SECONDS:
+                batch.append(step)
+        yield batch
