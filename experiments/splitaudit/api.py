@@ -18,8 +18,8 @@ from splitaudit.runs.permissions import require_writable
 if TYPE_CHECKING:
     from torch import nn
 
-    from splitaudit.audits.plan import AuditPlan
     from splitaudit.audits.results import AuditResults
+    from splitaudit.audits.scheduling.plan import AuditPlan
     from splitaudit.config.loading import ConfigSource
     from splitaudit.evaluation.results import Results
     from splitaudit.presets.reproduction import Listing, Reproduction
@@ -90,8 +90,8 @@ def audit(
     """
     started = monotonic()
     _warm_up_unless_done(folder := folder_path(out).absolute())
-    from splitaudit.audits.clock import allowed_seconds
     from splitaudit.audits.runner import Audit
+    from splitaudit.audits.scheduling.clock import allowed_seconds
     from splitaudit.config.loading import ConfigTables
     from splitaudit.runs.deadline import time_limit
 
@@ -111,8 +111,8 @@ def plan_audit(
     config: "ConfigSource", *, quick: bool = False, time: str | timedelta | None = None, overrides: Iterable[str] = ()
 ) -> "AuditPlan":
     """What `audit` would do in a new folder, and about how long that would take. It runs nothing."""
-    from splitaudit.audits.clock import allowed_seconds
     from splitaudit.audits.runner import Audit
+    from splitaudit.audits.scheduling.clock import allowed_seconds
     from splitaudit.config.loading import ConfigTables
 
     allowed = allowed_seconds(time, quick=quick)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from splitaudit.audits.efforts import BRIEF, FULL, Effort
 from splitaudit.audits.results import Role
+from splitaudit.audits.scheduling.efforts import BRIEF, FULL, Effort
 from splitaudit.audits.settings import AttackerData, AuditSettings
 from splitaudit.config.schema import Config
 from splitaudit_attacker.attacks import Attack

@@ -7,8 +7,8 @@ from pathlib import Path
 from splitaudit.audits.implied import with_implied
 from splitaudit.audits.measures import Measurer
 from splitaudit.audits.results import CutVerdict
-from splitaudit.audits.search import Standing
-from splitaudit.audits.steps import Setting, Step
+from splitaudit.audits.scheduling.search import Standing
+from splitaudit.audits.scheduling.steps import Setting, Step
 from splitaudit.audits.suite import Suite
 from splitaudit.audits.verdict import is_exposed, is_stolen
 from splitaudit.evaluation.caveats import Caveat

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from splitaudit.audits.efforts import EFFORT
 from splitaudit.audits.entries import holding_of, in_plain_words
 from splitaudit.audits.gain import gains, lasting, share_margin
 from splitaudit.audits.results import AttackScore, CutVerdict, InversionScore
+from splitaudit.audits.scheduling.efforts import EFFORT
 from splitaudit.audits.settings import HOLDINGS, AttackerData
 from splitaudit.audits.suite import Suite
 from splitaudit.config.schema import Config

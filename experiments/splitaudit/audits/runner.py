@@ -7,15 +7,15 @@ from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
-from splitaudit.audits.clock import Estimator
 from splitaudit.audits.controls import Undefended, controls_of, wanted_controls
-from splitaudit.audits.duration import Loads
 from splitaudit.audits.evidence import Evidence
 from splitaudit.audits.implied import with_implied
-from splitaudit.audits.plan import AuditPlan, plan_of
 from splitaudit.audits.results import UNDEFENDED, AuditResults, CutVerdict, Stop
-from splitaudit.audits.search import Batch, Search, Standing
-from splitaudit.audits.steps import described, joined, steps_of
+from splitaudit.audits.scheduling.clock import Estimator
+from splitaudit.audits.scheduling.duration import Loads
+from splitaudit.audits.scheduling.plan import AuditPlan, plan_of
+from splitaudit.audits.scheduling.search import Batch, Search, Standing
+from splitaudit.audits.scheduling.steps import described, joined, steps_of
 from splitaudit.audits.suite import Suite
 from splitaudit.audits.verdict import is_exposed, is_stolen, judge
 from splitaudit.config.inputs import Inputs

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from splitaudit.audits.efforts import EFFORT, FULL, Effort, efforts_for
 from splitaudit.audits.entries import Table, attack_entries, holding_of, inversion_entries
 from splitaudit.audits.results import UNDEFENDED, Role
+from splitaudit.audits.scheduling.efforts import EFFORT, FULL, Effort, efforts_for
 from splitaudit.config.inputs import Inputs
 from splitaudit.config.loading import ConfigTables
 from splitaudit.config.schema import NOTHING_PUBLIC, Config

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from datetime import timedelta
 
-from splitaudit.audits.duration import Loads
-from splitaudit.audits.steps import Step
+from splitaudit.audits.scheduling.duration import Loads
+from splitaudit.audits.scheduling.steps import Step
 from splitaudit.runs.pace import Load
 from splitaudit_core.errors import InputError
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from splitaudit.audits.duration import Loads
-from splitaudit.audits.efforts import SHORT, Effort
 from splitaudit.audits.results import setting_name
+from splitaudit.audits.scheduling.duration import Loads
+from splitaudit.audits.scheduling.efforts import SHORT, Effort
 from splitaudit.audits.suite import Suite
 from splitaudit.config.derived import cost_trials
 from splitaudit.runs.pace import Load

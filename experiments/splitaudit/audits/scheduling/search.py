@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from splitaudit.audits.efforts import Effort
 from splitaudit.audits.results import UNDEFENDED
-from splitaudit.audits.steps import Setting, Step
+from splitaudit.audits.scheduling.efforts import Effort
+from splitaudit.audits.scheduling.steps import Setting, Step
 
 SHARED_RUN_SECONDS = 15.0  # Attacks share a run until they take this long, since each run has to start and be scored.
 

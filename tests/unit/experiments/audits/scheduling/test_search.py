@@ -3,11 +3,11 @@
 import pytest
 
 import splitaudit
-from splitaudit.audits.clock import allowed_seconds
-from splitaudit.audits.duration import Loads
-from splitaudit.audits.efforts import FULL, SHORT
-from splitaudit.audits.search import Search, Standing
-from splitaudit.audits.steps import steps_of
+from splitaudit.audits.scheduling.clock import allowed_seconds
+from splitaudit.audits.scheduling.duration import Loads
+from splitaudit.audits.scheduling.efforts import FULL, SHORT
+from splitaudit.audits.scheduling.search import Search, Standing
+from splitaudit.audits.scheduling.steps import steps_of
 from splitaudit.audits.suite import Suite
 from splitaudit.config.inputs import Inputs
 from splitaudit.config.loading import ConfigTables

@@ -2,9 +2,9 @@
 
 from pydantic import BaseModel
 
-from splitaudit.audits.clock import Estimator
 from splitaudit.audits.results import setting_name
-from splitaudit.audits.search import Search, Standing
+from splitaudit.audits.scheduling.clock import Estimator
+from splitaudit.audits.scheduling.search import Search, Standing
 from splitaudit.audits.suite import Suite
 from splitaudit.runs.pace import in_words
 
