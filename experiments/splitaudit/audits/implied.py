@@ -18,18 +18,19 @@ def with_implied(settings: Sequence[CutVerdict], limits: AuditSettings) -> list[
     for setting in settings:
         cut = setting.server_layers
         if setting.defences == UNDEFENDED:
-            deeper = (each for each in plain if each.server_layers > cut)
-            setting = _with_theft(setting, sorted(deeper, key=lambda each: each.server_layers), limits)
+            setting = _with_theft(setting, [each for each in plain if each.server_layers > cut], limits)
             shallower = (each for each in plain if each.server_layers < cut)
             setting = _with_exposure(setting, sorted(shallower, key=lambda each: -each.server_layers), limits)
         found.append(setting)
     return found
 
 
-def _with_theft(setting: CutVerdict, nearest_first: Sequence[CutVerdict], limits: AuditSettings) -> CutVerdict:
-    for source in () if is_stolen(setting, limits) else nearest_first:
-        if attacks := [each for each in source.attacks if each.decisive and each.mode == "frozen"]:
-            best = max(attacks, key=lambda each: each.balanced_fidelity or each.fidelity)
+def _with_theft(setting: CutVerdict, deeper: Sequence[CutVerdict], limits: AuditSettings) -> CutVerdict:
+    """The best of their attacks, unless its own have done as well."""
+    found = [(each, source) for source in deeper for each in source.attacks if each.decisive and each.mode == "frozen"]
+    if found:
+        best, source = max(found, key=lambda pair: pair[0].balanced_fidelity or pair[0].fidelity)
+        if not is_stolen(setting, limits) or best.fidelity > (setting.fidelity[limits.attacker] or 0):
             holdings = HOLDINGS[HOLDINGS.index(best.holding) :]
             update = {
                 "attacks": [*setting.attacks, best.model_copy(update={"measured_at": source.server_layers})],

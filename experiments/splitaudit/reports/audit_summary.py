@@ -27,7 +27,9 @@ def _everywhere(results: AuditResults) -> list[str]:
     thieves = [(each, thief) for each in results.settings if (thief := _thief(each, limits))]
     exposed = sum(any(exposure(each, limits)) for each in results.settings)
     leaks = {"your model can be copied": len(thieves), f"the clients' {noun} can be rebuilt": exposed}
-    found = ", and ".join(f"in {'all of them' if n == count else n} {leak}" for leak, n in leaks.items() if n)
+    least = "at least " * any(each.stopped for each in results.settings)
+    counts = {n: "all of them" if n == count else f"{least}{n}" for n in leaks.values()}
+    found = ", and ".join(f"in {counts[n]} {leak}" for leak, n in leaks.items() if n)
     setting, thief = max(thieves, key=lambda pair: pair[1].fidelity, default=(results.deciding, None))
     return [
         f"Each of the {count} ways that were tried to divide this model between clients and a server leaks: {found}.",

@@ -202,6 +202,12 @@ def test_theft_holds_with_fewer_layers_on_the_server_and_inversion_with_more():
     assert "as measured at N=5" in more.reasons[0]
 
 
+def test_a_cut_shows_no_less_theft_than_a_deeper_one():
+    weaker, stronger = ([attack(share).model_copy(update={"decisive": True})] for share in (0.8, 0.89))
+    own, deeper = with_implied([setting(server_layers=2, attacks=weaker), setting(attacks=stronger)], LIMITS)
+    assert own.gain == deeper.gain
+
+
 def test_nothing_carries_over_under_a_defence_and_safety_never_does():
     safe = [setting(server_layers=2, attacks=[], inversions=[]), setting()]
     for settings in (three_cuts("guard"), safe):
