@@ -28,19 +28,18 @@ def with_implied(settings: Sequence[CutVerdict], limits: AuditSettings) -> list[
 def _with_theft(setting: CutVerdict, deeper: Sequence[CutVerdict], limits: AuditSettings) -> CutVerdict:
     """The best of their attacks, unless its own have done as well."""
     found = [(each, source) for source in deeper for each in source.attacks if each.decisive and each.mode == "frozen"]
-    if found:
-        best, source = max(found, key=lambda pair: pair[0].balanced_fidelity or pair[0].fidelity)
-        if not is_stolen(setting, limits) or best.fidelity > (setting.fidelity[limits.attacker] or 0):
-            holdings = HOLDINGS[HOLDINGS.index(best.holding) :]
-            update = {
-                "attacks": [*setting.attacks, best.model_copy(update={"measured_at": source.server_layers})],
-                "fidelity": setting.fidelity
-                | {key: max(setting.fidelity[key] or 0, best.fidelity) for key in holdings},
-                "balanced_fidelity": best.balanced_fidelity
-                and max(setting.balanced_fidelity or 0, best.balanced_fidelity),
-            }
-            return setting.model_copy(update=update | _shared(setting, source))
-    return setting
+    if not found:
+        return setting
+    best, source = max(found, key=lambda pair: pair[0].balanced_fidelity or pair[0].fidelity)
+    if is_stolen(setting, limits) and best.fidelity <= (setting.fidelity[limits.attacker] or 0):
+        return setting
+    holdings = HOLDINGS[HOLDINGS.index(best.holding) :]
+    update = {
+        "attacks": [*setting.attacks, best.model_copy(update={"measured_at": source.server_layers})],
+        "fidelity": setting.fidelity | {key: max(setting.fidelity[key] or 0, best.fidelity) for key in holdings},
+        "balanced_fidelity": best.balanced_fidelity and max(setting.balanced_fidelity or 0, best.balanced_fidelity),
+    }
+    return setting.model_copy(update=update | _shared(setting, source))
 
 
 def _with_exposure(setting: CutVerdict, nearest_first: Sequence[CutVerdict], limits: AuditSettings) -> CutVerdict:

@@ -3,7 +3,6 @@
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -94,8 +93,8 @@ class Audit:
         return True
 
     def _announce(self, batches: Sequence[Batch], standing: Standing) -> None:
-        left = min(seconds_left(), self._estimator.seconds(self._search.needed(standing)))
-        needed = {step.setting for step in self._search.needed(standing)}
+        steps = self._search.needed(standing)
+        left, needed = min(seconds_left(), self._estimator.seconds(steps)), {step.setting for step in steps}
         known = sum(each not in standing.open or each not in needed for each in self._suite.judged)
         elapsed, total = timedelta(seconds=round(time.monotonic() - self._started)), len(self._suite.judged)
         if known == total:
@@ -134,14 +133,13 @@ class Audit:
         return [judge(setting, limits, quick=suite.quick) for setting in settings]
 
     def _results(self) -> AuditResults:
-        suite, own = self._suite, None
-        with suppress(ValueError):
-            own = suite.judged.index((suite.own_defences, suite.own_cut or 0))
+        suite = self._suite
+        own = suite.own_defences, suite.own_cut or 0
         return AuditResults(
             **dict(summarise_cells(self._evidence.cells, self._tables, self._out)) | {"kind": "audit"},
             quick=suite.quick,
             limits=suite.settings,
             settings=self._judged(),
-            own=own,
+            own=suite.judged.index(own) if own in suite.judged else None,
             stopped_by=self._stop,
         )

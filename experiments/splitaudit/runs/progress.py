@@ -71,20 +71,18 @@ class _Watcher:
                         self._update(folder, **json.loads(latest))
 
     def _update(self, folder: Path, task: str, done: int, total: int) -> None:
+        title = f"{without_sweep_suffix(folder.name)}: {task}"
         if folder in self._bars and self._bars[folder][0] != task:
             self._progress.remove_task(self._bars.pop(folder)[1])
         if folder not in self._bars:
-            self._bars[folder] = (
-                task,
-                self._progress.add_task(f"{without_sweep_suffix(folder.name)}: {task}", total=total, completed=done),
-            )
+            self._bars[folder] = task, self._progress.add_task(title, total=total, completed=done)
         bar = self._bars[folder][1]
         self._progress.update(bar, completed=done, visible=done < total)
         left = next(each for each in self._progress.tasks if each.id == bar).time_remaining
         if self._progress.disable and left and time.monotonic() - self._last_line >= LINE_INTERVAL:
             self._last_line = time.monotonic()
             self._console.out(
-                f"{without_sweep_suffix(folder.name)}: {task}, {done / total:.0%}, {timedelta(seconds=left)} left",
+                f"{title}, {done / total:.0%}, {timedelta(seconds=left)} left",
                 highlight=False,
             )
 
