@@ -36,12 +36,13 @@ DEFENCES = "shield"  # Their section in the checkpoints of format 1, and their s
 
 def run_clients(folders: Sequence[Path], address: str, *, insecure: bool = False, threads: int | None = None) -> None:
     """Train as the clients of these folders, each on its own connection, until the server has no more sessions."""
-    # In the server's order, since only a few have a call open at a time.
-    enrolled = sorted(((ClientParty.read(folder), folder) for folder in folders), key=lambda pair: pair[0].position)
-    first = enrolled[0][0]
-    if not first.takes_part:
-        log.info("the victim is already trained and frozen, so honest clients have nothing to do")
+    parties = [(party, folder) for folder in folders if (party := ClientParty.read(folder)).takes_part]
+    if not parties:
+        log.info("the victim is already trained and frozen, so these clients have nothing to do")
         return
+    # In the server's order, since only a few have a call open at a time.
+    enrolled = sorted(parties, key=lambda pair: pair[0].position)
+    first = enrolled[0][0]
     processes = first.compute.client_processes(first.training.clients)
     with ExitStack() as stack:
         compute = stack.enter_context(start_compute(first.compute, processes=processes, threads=threads))
@@ -53,7 +54,7 @@ def run_clients(folders: Sequence[Path], address: str, *, insecure: bool = False
             clients.append(HonestClient(folder, party, connection, compute))
         while (schedule := _join(clients)) is not None:
             try:
-                _train(clients, schedule, MetricsLogger(folders[0]))
+                _train(clients, schedule, MetricsLogger(parties[0][1]))
             except Refused as refusal:
                 # An honest client's shapes and labels are right, so only its values can be wrong.
                 if refusal.status in (StatusCode.OUT_OF_RANGE, StatusCode.INVALID_ARGUMENT):

@@ -97,6 +97,7 @@ class ServerParty(Party):
     attacks: tuple[AttackEnrolment, ...]
     inversions: tuple[AnyInversion, ...]
     observed_steps: int  # That each honest client sends to the finished victim, for the guard and for inversion.
+    observed_clients: int | None = None  # Only this many of the first do so. None: all.
     query_budget: int | None  # For each client.
     token_digests: dict[str, str] = Field(validation_alias=AliasChoices("token_digests", "seat_by_token_digest"))
 

@@ -33,7 +33,8 @@ def launch(run: RunFolder, plan: RunPlan) -> None:
         if needs_clients:
             clients = plan.config.training.clients
             for group in run.client_groups(clients, plan.config.compute.client_processes(clients)):
-                supervisor.start_clients(group, essential=plan.config.network.min_clients is None)
+                if any(ClientParty.read(folder).takes_part for folder in group):
+                    supervisor.start_clients(group, essential=plan.config.network.min_clients is None)
         # One at a time, so that each has the same threads, and so the same result, whatever else is in the list.
         for attack in attacks:
             supervisor.run_attack(attack.id)

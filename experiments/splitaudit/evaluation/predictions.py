@@ -1,13 +1,15 @@
 """The class that each model of a run names for each row of the test set."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
+from splitaudit.config.identity import digest, short_name
 from splitaudit.runs.deadline import check_time
 from splitaudit.runs.folder import RunFolder
 from splitaudit_core.data.stored import LabelledSet
@@ -24,6 +26,7 @@ from splitaudit_core.runtime.seeds import drawing_from, generator_for
 
 BATCH = 128
 MAX_CACHE_BYTES = 10**9
+ROUNDING = 1e-4
 DRAWS = 64  # Of a server half that is random in eval mode.
 
 
@@ -63,30 +66,46 @@ class Predictor:
     """
 
     def __init__(self, run: RunFolder, architecture: Architecture, test: LabelledSet, compute: Compute) -> None:
-        self._folder, self._architecture, self._test, self._compute = run.scorer, architecture, test, compute
+        self._run, self._architecture, self._test, self._compute = run, architecture, test, compute
         self._encoded_by: Weights = {}
         self._activations: list[Tensor] = []
-        self.model = cache(self._build)
+        self._models: dict[Variant, SplitModel] = {}
 
-    def _build(self, variant: Variant) -> SplitModel:
-        model = build_split(self._architecture, self._folder, self._compute, variant)
-        model.whole.eval().requires_grad_(False)
-        return model
+    def model(self, variant: Variant) -> SplitModel:
+        if variant not in self._models:
+            self._models[variant] = build_split(self._architecture, self._run.scorer, self._compute, variant)
+            self._models[variant].whole.eval().requires_grad_(False)
+        return self._models[variant]
+
+    def predict(self, weights: Path, title: str, variant: Variant = "same") -> Tensor:
+        return self._labels(self._scores(weights, title, variant))
+
+    def predict_once(self, weights: Path, title: str) -> Tensor:
+        """For a model that many runs share. Its first batch is always computed, to show that it is the same here."""
+        name = short_name(digest(path.read_bytes() for path in (weights, self._run.test_set)))
+        path, scores = self._run.known_predictions / f"{name}.safetensors", self._scores(weights, title, "same")
+        first = next(scores)
+        if path.exists() and (known := read_tensors(path))["first"].allclose(first.cpu(), atol=ROUNDING):
+            return known["labels"].to(first.device)
+        labels = self._labels(chain([first], scores))
+        write_tensors(path, {"first": first, "labels": labels})
+        return labels
+
+    def _labels(self, scores: Iterable[Tensor]) -> Tensor:
+        return torch.cat([self._architecture.task.predict(batch) for batch in scores])
 
     @torch.no_grad()
-    def predict(self, weights: Path, title: str, variant: Variant = "same") -> Tensor:
+    def _scores(self, weights: Path, title: str, variant: Variant) -> Iterator[Tensor]:
         load_weights((model := self.model(variant)).whole, read_tensors(weights), weights)
         client = model.client.state_dict()
         # Most surrogates keep their victim's client half, which is most of the work.
         if not all(name in self._encoded_by and value.equal(self._encoded_by[name]) for name, value in client.items()):
             self._encoded_by, self._activations = {name: value.clone() for name, value in client.items()}, []
-        labels = []
-        for index, _ in enumerate(MetricsLogger(self._folder).track(f"scoring {title}", len(self._test), BATCH)):
+        for index, _ in enumerate(MetricsLogger(self._run.scorer).track(f"scoring {title}", len(self._test), BATCH)):
             check_time()
             if not all_finite(scores := self._classify(model.server, self._encode(model.client, index), index)):
                 raise RunError(f"{title} has diverged: it gives NaN or infinity on the test set")
-            labels.append(self._architecture.task.predict(scores))
-        return torch.cat(labels)
+            yield scores
 
     def _encode(self, client: nn.Module, index: int) -> Tensor:
         if index < len(self._activations):

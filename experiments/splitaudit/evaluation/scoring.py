@@ -65,8 +65,9 @@ class _Scorer:
         self._run, self._plan, self._compute = run, plan, compute
         self.test = LabelledSet.read(run.test_set, compute.device)
         self._predictor = predictor = Predictor(run, plan.architecture, self.test, compute)
-        public = predictor.predict(run.public_model, "the public model") if run.public_model.exists() else None
-        self.predictions = Predictions(self.test.labels, predictor.predict(run.records.victim, "the victim"), public)
+        public = predictor.predict_once(run.public_model, "the public model") if run.public_model.exists() else None
+        victim = predictor.predict_once(run.records.victim, "the victim")
+        self.predictions = Predictions(self.test.labels, victim, public)
         self._task = plan.architecture.task
         self._lopsided = self._task.is_lopsided(self.test.labels)
         self.victim = self._victim(self.predictions.victim, self._publish(run.records.victim, "victim.safetensors"))

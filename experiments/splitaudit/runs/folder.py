@@ -65,6 +65,11 @@ class RunFolder:
         return self.scorer / "predictions.safetensors"
 
     @property
+    def known_predictions(self) -> Path:
+        """Those of the victim and the public model, which other runs can use."""
+        return self.scorer / "known"
+
+    @property
     def unfinished(self) -> Path:
         """Exists while `prepare` is writing, so that an interrupted one can be told from somebody's own files."""
         return self.root / ".preparing"

@@ -177,6 +177,7 @@ class Preparation:
             attacks=[attacker.enrolment for attacker in self._attackers],
             inversions=[each.model_dump(exclude={"data"}) for each in config.inversion],
             observed_steps=self._clients.observed_steps,
+            observed_clients=self._clients.taking_part,
             query_budget=self._clients.query_budget,
             token_digests=self._token_digests,
         )
@@ -196,9 +197,9 @@ class Preparation:
             token=self._token(name),
             training=training,
             steps_per_epoch=self._clients.steps,
-            takes_part=self._clients.takes_part,
+            takes_part=(takes_part := position < self._clients.taking_part),
         )
-        if self._clients.takes_part:
+        if takes_part:
             self._clients.shard(position).write(folder / TRAINING_DATA)
 
     def _write_attacker(self, folder: Path, attacker: Attacker) -> None:

@@ -22,6 +22,7 @@ from splitaudit.runs.reopen import reopen_run
 from splitaudit.sweeps.cell_results import CellResults, Work, gather
 from splitaudit.sweeps.grid import CASE, Cell
 from splitaudit.sweeps.planning import Group, plan_groups, run_name
+from splitaudit.sweeps.sharing import SharedWork
 from splitaudit_attacker.attacks import Attack
 from splitaudit_core.errors import InputError, RunError
 from splitaudit_core.inversions import AnyInversion
@@ -45,6 +46,7 @@ class Sweep:
         self._cells, self._out, self._inputs = cells, out, inputs or Inputs()
         self.groups = plan_groups([cell for cell in cells if not cell.after], self._inputs)
         plan_groups([cell for cell in cells if cell.after], self._inputs)
+        self._shared = SharedWork(out)
         self._preparing = threading.Lock()  # Initialisers draw from torch's one generator.
         self._training: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
@@ -121,7 +123,9 @@ class Sweep:
         with self._preparing:
             plan = reopen_run(config, run.root, self._inputs)
         _borrow_checkpoints(run, plan, earlier.runs)
+        self._shared.lend(run, plan)
         self._machines.execute(run, plan)
+        self._shared.collect(run, plan)
 
     def _trial(self, config: Config) -> Results:
         return Results.read(self._trained_victim(_trial_alone(config)).root)

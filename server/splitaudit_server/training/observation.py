@@ -14,7 +14,8 @@ OBSERVATION = "observation"
 
 
 def observe(context: ServerContext, layers: FrozenLayers, offer: ClientWeights, half: Weights) -> None:
-    party, participants, handler = context.party, Participants(context, ()), StepHandler(context, layers, OBSERVATION)
+    party, handler = context.party, StepHandler(context, layers, OBSERVATION)
+    participants = Participants(context, (), party.observed_clients)
     schedule = pb.Schedule(epochs=1, steps_per_epoch=party.observed_steps, frozen=True)
 
     def admit(client: ClientState) -> None:

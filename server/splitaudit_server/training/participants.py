@@ -13,10 +13,11 @@ log = logging.getLogger(__name__)
 
 
 class Participants:
-    def __init__(self, context: ServerContext, attackers: Sequence[ClientState]) -> None:
+    def __init__(self, context: ServerContext, attackers: Sequence[ClientState], honest: int | None = None) -> None:
+        """With only the first `honest` of the honest clients, if that is given."""
         self._context, self._queue, self._network = context, context.queue, context.party.network
         self._attackers = {client.name for client in attackers}
-        self.clients = [*(context.queue.clients[name] for name in context.party.clients), *attackers]
+        self.clients = [*(context.queue.clients[name] for name in context.party.clients[:honest]), *attackers]
         self.absent: set[str] = set()  # Honest clients that the run is going on without.
         self._silent = f"was silent for {self._network.deadline:g} s (network.deadline)"
 
