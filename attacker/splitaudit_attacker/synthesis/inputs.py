@@ -9,6 +9,7 @@ from torch import Tensor
 from splitaudit_attacker.fitting.survey import normalised_by_batch
 from splitaudit_attacker.synthesis.statistics import match_statistics
 from splitaudit_attacker.workbench import Workbench
+from splitaudit_core.data.modality import Modality
 from splitaudit_core.data.stored import Stored, choose_rows
 
 # Synthesis pays when inputs are few, so it gets a fixed effort: 20 steps on 100 images of CIFAR's size.
@@ -17,12 +18,17 @@ MAX_SYNTHESIS_STEPS = 30
 MIN_NORMALISED_ROWS = 16
 
 
+def synthesis_steps_for(inputs: int, modality: Modality) -> int:
+    return min(MAX_SYNTHESIS_STEPS, SYNTHESIS_EFFORT // (inputs * math.prod(modality.shape)))
+
+
 class InputSource:
     def __init__(self, bench: Workbench, total: int, synthesis_steps: int | None) -> None:
         """`total` is how many inputs will be drawn in all."""
         self._bench, self._modality = bench, bench.modality
-        affordable = min(MAX_SYNTHESIS_STEPS, SYNTHESIS_EFFORT // (total * math.prod(self._modality.shape)))
-        self._synthesis_steps = affordable if synthesis_steps is None else synthesis_steps
+        self._synthesis_steps = (
+            synthesis_steps_for(total, bench.modality) if synthesis_steps is None else synthesis_steps
+        )
         self._data, self._drawn = bench.own_data(), 0
 
     def activations(self, rows: int) -> Tensor:

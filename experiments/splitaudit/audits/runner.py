@@ -39,7 +39,8 @@ class Audit:
         self._checked = Sweep([*suite.cells(cuts=suite.checked_cuts), *suite.outsider_cells()], out, self._inputs)
         loads = Loads(suite.model_cuts, self._inputs)
         self._search = Search(steps_of(suite, loads), suite.efforts, stop_early=suite.settings.stop_early)
-        self._estimator, self._evidence = Estimator(loads, measured_pace(suite.compute)), Evidence(suite, out)
+        pace = measured_pace(suite.model_cuts.network, suite.model_cuts.modality.example(), suite.compute)
+        self._estimator, self._evidence = Estimator(loads, pace), Evidence(suite, out)
         self._controls: list[Undefended] = []
         self._stop: Stop | None = None
 

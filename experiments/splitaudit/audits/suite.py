@@ -18,6 +18,7 @@ from splitaudit_core.defences import Defence
 from splitaudit_core.errors import InputError
 
 MOST_CUTS, QUICK_CUTS = 12, 3
+MOST_ATTACKED = 6  # Of the chosen cuts, for their figures alone.
 QUICK_TEST_IMAGES = 2_000
 
 
@@ -38,13 +39,14 @@ class Suite:
         self._built_in = [model.already_defended and defence.on_client for defence in self._config.defence]
         self.own_cut = model.server_layers if "server_layers" in model.model_fields_set or any(self._built_in) else None
         self.cuts = self._choose_cuts()  # These get figures whatever their verdict.
+        searches = self.settings.stop_early and not self.settings.cuts
+        self.attacked_cuts = _spread(self.cuts, MOST_ATTACKED, self.own_cut) if searches else self.cuts
         self.checked_cuts = sorted({self.cuts[0], self.cuts[-1], self.own_cut or self.cuts[0]})
         # With no defence, a leak at one cut decides others, so that every cut can have a verdict.
-        every = self.settings.stop_early and not self.settings.cuts
         self.judged = [
             (name, cut)
             for name in self._defence_choices()
-            for cut in (sorted({*self.valid_cuts, *self.cuts}) if every and name == UNDEFENDED else self.cuts)
+            for cut in (sorted({*self.valid_cuts, *self.cuts}) if searches and name == UNDEFENDED else self.cuts)
         ]
         if self.settings.attacker == "other-images" and not self.settings.auxiliary:
             raise InputError('audit.attacker is "other-images": give some as audit.auxiliary')
@@ -199,11 +201,7 @@ class Suite:
             raise InputError(f"audit.cuts has {min(invalid)}: choose from {', '.join(map(str, valid))}")
         if self.settings.cuts:
             return sorted({*self.settings.cuts, *own})
-        count = min(len(valid), QUICK_CUTS if self.quick else MOST_CUTS)
-        spread = [valid[int((index + 0.5) * len(valid) / count - 0.1)] for index in range(count)]
-        for cut in own:
-            spread.remove(min(spread, key=lambda other: abs(other - cut)))
-        return sorted({*spread, *own})
+        return _spread(valid, QUICK_CUTS if self.quick else MOST_CUTS, self.own_cut)
 
     def _defence_choices(self) -> dict[str, list[Table]]:
         """None, each alone, and last all together."""
@@ -214,3 +212,12 @@ class Suite:
             name = " + ".join(self._config.defence[place].label for place in used) or UNDEFENDED
             choices[name] = [entries[place] for place in used]
         return choices
+
+
+def _spread(cuts: Sequence[int], most: int, own: int | None) -> list[int]:
+    """Evenly, with `own` in place of the one nearest to it."""
+    count = min(len(cuts), most)
+    spread = [cuts[int((index + 0.5) * len(cuts) / count - 0.1)] for index in range(count)]
+    if own:
+        spread[spread.index(min(spread, key=lambda other: abs(other - own)))] = own
+    return sorted(set(spread))

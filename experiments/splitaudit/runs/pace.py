@@ -2,33 +2,50 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from typing import Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from splitaudit.runs.folder import RunFolder
 from splitaudit_core.models.architecture import build_split
+from splitaudit_core.models.copies import trial
+from splitaudit_core.models.cutting.program import logits_of
 from splitaudit_core.parties import ServerParty
-from splitaudit_core.runtime.compute import start_compute
+from splitaudit_core.runtime.compute import Compute, start_compute
 from splitaudit_core.settings import ComputeSettings
 
-USUAL_PACE = 3.5e-11  # Seconds for each multiply-add of a forward pass, with its backward pass, on two cores.
-CALL_SECONDS = 0.01  # Python's part in a step over gRPC.
+CALL_SECONDS = 0.004  # Python's part in a step over gRPC.
 TIMED_SHAPE = (32, 128, 16, 16)
+TIMED_MACS, FEWEST_TIMED, MOST_TIMED = 1e10, 6, 64  # The model is timed on a batch of about this much work.
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Seconds for each unit of a `Load`."""
+
+    macs: float
+    passes: float
+    dense_macs: float
+
+
+USUAL_PACE = Pace(3.5e-11, 5e-3, 3.5e-11)  # On two cores.
 
 
 @dataclass(frozen=True)
 class Load:
-    macs: float = 0  # As in USUAL_PACE.
+    macs: float = 0  # Multiply-adds in the model's forward passes, each with its backward pass.
+    passes: float = 0  # Through the whole model. They take some time however few their rows.
+    dense_macs: float = 0  # Likewise in plain, wide layers, such as a decoder's.
     seconds: float = 0  # Which faster arithmetic does not shorten.
 
-    def __add__(self, other: "Load") -> "Load":
-        return Load(self.macs + other.macs, self.seconds + other.seconds)
+    def __add__(self, other: Self) -> Self:
+        return type(self)(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
-    def at(self, pace: float) -> float:
-        return self.seconds + pace * self.macs
+    def at(self, pace: Pace) -> float:
+        return self.seconds + pace.macs * self.macs + pace.passes * self.passes + pace.dense_macs * self.dense_macs
 
     @property
     def usual_seconds(self) -> float:
@@ -36,31 +53,53 @@ class Load:
         return self.at(USUAL_PACE)
 
 
-def measured_pace(settings: ComputeSettings) -> float:
-    """Of one convolution, in place of USUAL_PACE."""
-    with start_compute(settings) as compute:
+def training_load(steps: float, rows: int, macs: float) -> Load:
+    """Of steps over gRPC, each with this many rows of this many multiply-adds."""
+    return Load(steps * rows * macs, steps, seconds=steps * CALL_SECONDS)
+
+
+def measured_pace(model: nn.Module, example: Tensor, settings: ComputeSettings) -> Pace:
+    """Models differ severalfold in the time of a multiply-add, so this one is timed, on few rows and on more."""
+    with start_compute(settings) as compute, trial(model) as copy:
+        whole = compute.place(copy).eval().requires_grad_()
+        macs, example = _macs(whole, example := example.to(compute.device)), example[:1]
+        rows = int(min(MOST_TIMED, max(FEWEST_TIMED, TIMED_MACS / macs)))
+        few, more = (_timed(whole, torch.cat([example] * count), compute) for count in (2, rows))
+        each_row = max(more - few, 0.1 * more) / (rows - 2)
         layer = compute.place(nn.Conv2d(TIMED_SHAPE[1], TIMED_SHAPE[1], 3, padding=1))
-        inputs, times = torch.rand(TIMED_SHAPE, device=compute.device, requires_grad=True), []
-        for _ in range(4):
-            started = time.perf_counter()
-            with compute.fast():
-                total = layer(inputs).float().sum()
-            total.backward()
-            total.item()  # Waits for a GPU.
-            times.append(time.perf_counter() - started)
-    return min(times) / (math.prod(TIMED_SHAPE) * layer.weight[0].numel())
+        dense = _timed(layer, torch.rand(TIMED_SHAPE, device=compute.device, requires_grad=True), compute)
+    dense_macs = math.prod(TIMED_SHAPE) * layer.weight[0].numel()
+    return Pace(each_row / macs, max(0, few - 2 * each_row), dense / dense_macs)
+
+
+def _timed(module: nn.Module, inputs: Tensor, compute: Compute) -> float:
+    times = []
+    for _ in range(3):
+        started = time.perf_counter()
+        with compute.fast():
+            total = logits_of(module(inputs.clone())).float().sum()
+        total.backward()
+        total.item()  # Waits for a GPU.
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def _macs(module: nn.Module, inputs: Tensor) -> float:
+    with FlopCounterMode(display=False) as counter:
+        module(inputs.clone())
+    return max(1, counter.get_total_flops() / 2 / len(inputs))
 
 
 def training_seconds(run: RunFolder) -> float:
     """For the honest training of a prepared folder."""
     party = ServerParty.read(run.server)
-    model = build_split(party.architecture, run.server).whole.eval()
-    with FlopCounterMode(display=False) as counter:
-        model(example := party.architecture.modality.example())
+    compute = Compute(party.compute)
+    model = build_split(party.architecture, run.server, compute).whole.eval()
+    example = party.architecture.modality.example().to(compute.device)
     epochs = party.training.epochs * len(party.training.stages(pretrained=party.pretrained))
     steps = epochs * party.steps_per_epoch * party.training.clients
-    macs = steps * party.training.batch_size * counter.get_total_flops() / 2 / len(example)
-    return Load(macs, steps * CALL_SECONDS).at(measured_pace(party.compute))
+    load = training_load(steps, party.training.batch_size, _macs(model, example))
+    return load.at(measured_pace(model, example, party.compute))
 
 
 def in_words(seconds: float) -> str:

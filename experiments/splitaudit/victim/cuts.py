@@ -48,16 +48,16 @@ class ModelCuts:
         dataset = inputs.dataset(config)
         network = build_network(config, dataset, trained=config.plan.pretrained)
         network.last_cut()  # A model with no valid cut is refused, with the reason.
-        self._network = network.module.requires_grad_()  # Else attention takes a fused path, whose work is not counted.
+        self.network = network.module.requires_grad_()  # Else attention takes a fused path, whose work is not counted.
         self.task: Task = Classification(network.classes)
         self.modality, self._batch_size = network.modality, config.training.batch_size
         self._measured: dict[tuple[int, str], Cut] = {}
 
     def halves(self, server_layers: int, defences: Sequence[Defence] = ()) -> SplitModel:
-        model = split(self._network, server_layers)
+        model = split(self.network, server_layers)
         if model.client.stops_gradient:
             activations = torch.randn(ROWS, *model.activation_shape(self.modality.shape))
-            check_gradient(model, self._network, activations, server_layers)
+            check_gradient(model, self.network, activations, server_layers)
         with drawing_from(generator_for(DEFENCE_SEED)):
             add_defences(model, defences, self.modality)
         model.whole.eval()
@@ -65,7 +65,7 @@ class ModelCuts:
 
     def cuts(self, defences: Sequence[Defence] = ()) -> list[Cut]:
         found = []
-        for server_layers in range(1, counted_layers(self._network)):
+        for server_layers in range(1, counted_layers(self.network)):
             # Weights that are used on both sides rule a cut out, as does a stopped gradient.
             with suppress(InputError):
                 found.append(self.measure(server_layers, defences))

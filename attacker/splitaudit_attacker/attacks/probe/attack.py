@@ -14,6 +14,7 @@ from splitaudit_attacker.fitting.settings import FitSettings
 from splitaudit_attacker.fitting.transcript import PROBE_FIT, PUBLIC_PROBE_FIT, Transcript
 from splitaudit_attacker.synthesis.inputs import InputSource
 from splitaudit_attacker.workbench import Workbench
+from splitaudit_core.data.modality import Modality
 from splitaudit_core.runtime.files import snapshot
 from splitaudit_core.settings import Count, Index, Positive, Switch
 
@@ -48,7 +49,7 @@ class Probe(Attack):
     fit: FitSettings = PROBE_FIT
 
     def least_queries(self, classes: int, rows: int) -> int:
-        return rows if rows > 1 else self._labels(classes)
+        return rows if rows > 1 else self.labels_among(classes)
 
     def useful_live_queries(self, rows_per_step: int) -> int:
         return min(self.queries, self.latest_steps * rows_per_step)
@@ -60,12 +61,22 @@ class Probe(Attack):
     def run(self, bench: Workbench) -> Findings:
         return self._follow_learning_server(bench) if bench.oracle.live else self._probe(bench)
 
-    def _labels(self, classes: int) -> int:
+    def labels_among(self, classes: int) -> int:
         return min(classes, self.labels or (classes if classes <= ALL_LABELS_UP_TO else SHORTLIST))
+
+    def rounds(self, settings: FitSettings, modality: Modality, classes: int, inputs: int) -> dict[int, FitSettings]:
+        """Each fit on a frozen server, by the number of inputs that have been asked about by then."""
+        chooses = self.labels_among(classes) < classes or modality.candidates > 1
+        rounds = {math.ceil(share * inputs): settings for share in (ROUNDS if chooses else (1,))}
+        # Rows near a boundary take a closer fit. `max_effort` bounds it, and a given number of steps has none.
+        if modality.candidates > 1 and settings.max_effort:
+            steps = max(settings.steps, BOUNDARY_ROOT_STEPS * math.isqrt(inputs))
+            rounds[inputs] = settings.model_copy(update={"steps": steps})
+        return rounds
 
     def _probe(self, bench: Workbench) -> Findings:
         server, classes = bench.surrogate.server, bench.architecture.classes
-        collector = Collector(bench, self._labels(classes), self.memory_gb * 1e9, self.synthesis_steps)
+        collector = Collector(bench, self.labels_among(classes), self.memory_gb * 1e9, self.synthesis_steps)
         if not (self.exact and can_solve(bench, collector.shape, self.memory_gb * 1e9)):
             return self._collect_and_fit(bench, collector, informed=self._start_head(bench, collector))
         answers = read_linear(bench, collector, self.fit_for(bench))
@@ -101,12 +112,13 @@ class Probe(Attack):
     def _collect_and_fit(self, bench: Workbench, collector: Collector, *, informed: bool) -> Findings:
         """With `informed`, the surrogate has a start already."""
         evidence, earlier, images = collector.evidence, len(collector.evidence), collector.remaining
-        learner, settings = Learner(bench, evidence, self.jacobian_weight, self.temperature), self.fit_for(bench)
-        for share in ROUNDS if collector.uses_surrogate and images else (1.0,):
-            collector.collect(earlier + math.ceil(share * images) - len(evidence), informed=informed)
+        learner = Learner(bench, evidence, self.jacobian_weight, self.temperature)
+        rounds = self.rounds(self.fit_for(bench), bench.modality, bench.architecture.classes, images)
+        for asked, settings in rounds.items():
+            collector.collect(earlier + asked - len(evidence), informed=informed)
             if not informed:
                 learner.prepare(settings, earlier)
-            learner.fit(_lengthened(settings, bench, len(evidence)) if share == 1 else settings)
+            learner.fit(settings)
             informed = True
         bench.oracle.finish()
         details = evidence.summary() | ({"start": "random"} if learner.try_random_start(self.fit) else {})
@@ -133,10 +145,3 @@ class Probe(Attack):
             details={"estimator": "batches", "images": len(transcript), "residual": residual},
             warnings=(short_of_memory(len(transcript), wanted),) if transcript.forgotten else (),
         )
-
-
-def _lengthened(settings: FitSettings, bench: Workbench, rows: int) -> FitSettings:
-    """Rows near a boundary take a closer fit. `max_effort` bounds it, and a given number of steps has none."""
-    if bench.modality.candidates == 1 or not settings.max_effort:
-        return settings
-    return settings.model_copy(update={"steps": max(settings.steps, BOUNDARY_ROOT_STEPS * math.isqrt(rows))})

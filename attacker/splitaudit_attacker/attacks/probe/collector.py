@@ -31,11 +31,6 @@ class Collector:
         self.source = InputSource(bench, self.images * self._candidates, synthesis_steps)
 
     @property
-    def uses_surrogate(self) -> bool:
-        """Whether what it asks gets better once the surrogate has been fitted."""
-        return not self.every_class or self._candidates > 1
-
-    @property
     def remaining(self) -> int:
         """The images that there are still queries and memory for."""
         return min(self.images - len(self.evidence), self._bench.oracle.remaining // self._labels)

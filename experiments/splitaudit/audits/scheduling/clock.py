@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from splitaudit.audits.scheduling.duration import Loads
 from splitaudit.audits.scheduling.steps import Step
-from splitaudit.runs.pace import Load
+from splitaudit.runs.pace import Load, Pace
 from splitaudit_core.errors import InputError
 
 UNITS = {"h": 3600, "m": 60, "s": 1}
@@ -33,7 +33,7 @@ def allowed_seconds(time: str | timedelta | None, *, quick: bool) -> float | Non
 class Estimator:
     """It corrects itself by the runs that have finished."""
 
-    def __init__(self, loads: Loads, pace: float) -> None:
+    def __init__(self, loads: Loads, pace: Pace) -> None:
         self._loads, self._pace, self._trained = loads, pace, set[str]()
         self._expected = self._taken = TRUST
 

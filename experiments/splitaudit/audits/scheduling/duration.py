@@ -10,18 +10,26 @@ from splitaudit.config.assessment import with_training_inversions
 from splitaudit.config.derived import cost_trials, victim_config
 from splitaudit.config.inputs import Inputs
 from splitaudit.config.schema import Config
-from splitaudit.runs.pace import CALL_SECONDS, Load
+from splitaudit.runs.attackers import DEFAULT_SAMPLES
+from splitaudit.runs.pace import CALL_SECONDS, Load, training_load
 from splitaudit.victim.cuts import Cut, ModelCuts
 from splitaudit_attacker.attacks import Attack
+from splitaudit_attacker.attacks.craft import Craft
+from splitaudit_attacker.attacks.gm import GradientMatching
 from splitaudit_attacker.attacks.probe.attack import Probe
-from splitaudit_attacker.attacks.train import Naive
-from splitaudit_core.inversions import DecoderInversion, Inversion
+from splitaudit_attacker.attacks.train import MIN_VIEWS, Naive
+from splitaudit_attacker.fitting.settings import FitSettings
+from splitaudit_attacker.synthesis.inputs import synthesis_steps_for
+from splitaudit_core.inversions import AnyInversion, DecoderInversion
 from splitaudit_core.settings import Level
+from splitaudit_server.inversion.decoder import MAX_HELD, USES_OF_A_VIEW
 
-FORWARD, SECOND_ORDER = 1 / 3, 3  # A forward pass alone, and a step that matches gradients, in ordinary steps.
-RUN_SECONDS, PARTY_SECONDS = 1.0, 0.4
-STEP_SECONDS = 3e-3  # Python's part in a step of a fit.
-UPDATE = {"soap": 1500, "adamw": 100, "sgd": 100}  # For each parameter, in multiply-adds.
+FORWARD, SECOND_ORDER = 1 / 3, 2.5  # A forward pass alone, and a step that matches gradients, in ordinary steps.
+RUN_SECONDS, PARTY_SECONDS, STEP_SECONDS = 0.4, 0.25, 1.5e-3
+PARAMETER_SECONDS = 2e-7  # To check, copy and load the model for one run.
+UPDATE = {"soap": 700, "adamw": 50, "sgd": 50}  # For each parameter, in multiply-adds.
+WIRE_SECONDS = 4e-9  # For each byte.
+DECODER_OUTPUT, DECODER_STEP_SECONDS = 8000, 0.012  # The first is for each number that it rebuilds, in multiply-adds.
 
 
 class Loads:
@@ -31,26 +39,29 @@ class Loads:
         self._model_cuts, self._inputs, self._decoder_macs = model_cuts, inputs, cache(self._count_decoder)
 
     def of(self, config: Config) -> Load:
-        """Its attacks and inversions, and their scoring."""
+        """Its attacks and inversions, and the scoring of their surrogates."""
         cut, dataset = self._cut(config), self._inputs.dataset(config)
         load = sum((self._inversion(each, cut) for each in with_training_inversions(config).inversion), Load())
         for attack in config.attack:
             scored = cut.server_macs + cut.client_macs * isinstance(attack, Naive)
-            load += _attack(attack, cut, dataset.classes) + Load(FORWARD * len(dataset.test) * scored, PARTY_SECONDS)
+            load += self._attack(attack, config) + Load(FORWARD * len(dataset.test) * scored, seconds=PARTY_SECONDS)
             if config.training.mode != "frozen" and attack.sends_queries:
                 load += self._training(config, attack.queries * config.training.clients)
         return load
 
     def around(self, config: Config) -> Load:
-        """Starting its run and scoring the victim."""
-        cut = self._cut(config)
-        return Load(FORWARD * len(self._inputs.dataset(config).test) * (cut.client_macs + cut.server_macs), RUN_SECONDS)
+        """Starting its run, and the client half's pass over the test set, which its surrogates share."""
+        cut, keeps_half = self._cut(config), any(not isinstance(each, Naive) for each in config.attack)
+        seconds = RUN_SECONDS + PARAMETER_SECONDS * (cut.client_parameters + cut.server_parameters)
+        return Load(FORWARD * len(self._inputs.dataset(config).test) * cut.client_macs * keeps_half, seconds=seconds)
 
     def trainings(self, config: Config, train_at: int | None) -> dict[str, Load]:
-        """Those that it needs, under names that are the same where runs share one."""
+        """The victims that it needs, trained and scored, under names that are the same where runs share one."""
+        cut, rows = self._cut(config), len(self._inputs.dataset(config).test)
+        scoring = Load(FORWARD * rows * (cut.client_macs + cut.server_macs))
         own = victim_config(config, train_at) or (None if config.plan.pretrained else config)
-        return {
-            each.model_dump_json(): self._training(each) + self.around(each)
+        return ({} if own else {"given": scoring}) | {
+            each.model_dump_json(): self._training(each) + self.around(each) + scoring
             for each in filter(None, (own, *cost_trials(config).values()))
         }
 
@@ -60,15 +71,48 @@ class Loads:
     def _training(self, config: Config, most_rows: float = math.inf) -> Load:
         cut, training = self._cut(config), config.training
         rows = min(most_rows, config.plan.honest_epochs * len(self._inputs.dataset(config).train))
-        parties = config.compute.client_processes(training.clients) * PARTY_SECONDS
-        return Load(rows * (cut.client_macs + cut.server_macs), parties + rows / training.batch_size * CALL_SECONDS)
+        parties = Load(seconds=config.compute.client_processes(training.clients) * PARTY_SECONDS)
+        steps = training_load(rows / training.batch_size, training.batch_size, cut.client_macs + cut.server_macs)
+        return parties + steps + _sent(rows, cut)
 
-    def _inversion(self, inversion: Inversion, cut: Cut) -> Load:
-        steps: int = inversion.steps  # type: ignore[attr-defined]
+    def _inversion(self, inversion: AnyInversion, cut: Cut) -> Load:
+        steps = inversion.steps
         if not isinstance(inversion, DecoderInversion):
-            return Load(steps * inversion.images * cut.client_macs, PARTY_SECONDS + steps * STEP_SECONDS)
-        each_row = self._decoder_macs(inversion.level, cut.activation) + FORWARD * cut.client_macs / 3
-        return Load(steps * inversion.batch_size * each_row, 3 * PARTY_SECONDS + 8 * steps * STEP_SECONDS)
+            batches = steps * math.ceil(inversion.images / 128)
+            return Load(2 * FORWARD * steps * inversion.images * cut.client_macs, batches, seconds=PARTY_SECONDS)
+        rows, numbers = steps * inversion.batch_size, math.prod(self._model_cuts.modality.shape)
+        return Load(
+            FORWARD * ((rows / USES_OF_A_VIEW + MAX_HELD) * cut.client_macs + 4 * inversion.images * cut.server_macs),
+            dense_macs=rows * (self._decoder_macs(inversion.level, cut.activation) + DECODER_OUTPUT * numbers),
+            seconds=2 * PARTY_SECONDS + steps * DECODER_STEP_SECONDS,
+        )
+
+    def _attack(self, attack: Attack, config: Config) -> Load:
+        cut, classes, modality = self._cut(config), self._inputs.dataset(config).classes, self._model_cuts.modality
+        fit = (attack.public_fit if config.public_weights and attack.from_public else None) or attack.fit
+        queries = attack.queries * attack.sends_queries
+        if not attack.fits or (isinstance(attack, Probe) and attack.exact and cut.server_layers == 1):
+            return Load()
+        if not queries:
+            rows = attack.samples if isinstance(attack.samples, int) else DEFAULT_SAMPLES
+            if isinstance(attack, Naive):
+                return _fit(fit, rows, cut, whole=True)
+            views = fit.cache // rows if modality.augment else 1
+            fresh = modality.augment and views < MIN_VIEWS
+            encoded = fit.length(rows) * fit.batch_for(rows) if fresh else views * rows
+            return _fit(fit, rows, cut) + Load(FORWARD * encoded * cut.client_macs)
+        asking = _sent(queries, cut) + Load(FORWARD * queries * cut.server_macs, seconds=queries / 128 * CALL_SECONDS)
+        if isinstance(attack, Craft):
+            crafting = Load(FORWARD * queries * (2 * cut.client_macs + cut.server_macs))
+            return asking + crafting + _fit(fit, queries // attack.steps, cut)
+        if not isinstance(attack, Probe):
+            rows = queries // classes if isinstance(attack, GradientMatching) else queries
+            return asking + Load(FORWARD * rows * cut.client_macs) + _fit(fit, rows, cut, order=SECOND_ORDER)
+        rows = max(1, queries // attack.labels_among(classes))
+        steps = 0 if attack.samples or attack.data else synthesis_steps_for(rows, modality)
+        fits = attack.rounds(fit, modality, classes, rows)
+        made = Load(FORWARD * rows * (1 + 2 * steps) * cut.client_macs)
+        return sum((_fit(each, asked, cut, order=SECOND_ORDER) for asked, each in fits.items()), asking + made)
 
     @torch.no_grad()
     def _count_decoder(self, level: Level, activation: tuple[int, ...]) -> int:
@@ -77,18 +121,15 @@ class Loads:
         return counter.get_total_flops() // 2
 
 
-def _attack(attack: Attack, cut: Cut, classes: int) -> Load:
-    if not attack.fits:
-        return Load()
-    queries, fit, whole = attack.queries * attack.sends_queries, attack.fit, isinstance(attack, Naive)
-    inputs = max(1, attack.samples if isinstance(attack.samples, int) and not queries else queries // min(classes, 10))
-    parameters = cut.server_parameters + cut.client_parameters * whole
-    steps = fit.length(inputs, parameters=parameters)
-    order = 1 if whole or attack.name in ("craft", "train") else SECOND_ORDER
-    fitting = steps * (order * fit.batch_for(inputs) * (cut.server_macs + cut.client_macs * whole))
-    if isinstance(attack, Probe):
-        encoded = FORWARD * inputs + (0 if attack.samples or attack.data else 2_000)
-    else:
-        encoded = 0 if whole else queries if attack.name == "craft" else FORWARD * max(inputs, fit.cache)
-    macs = fitting + steps * parameters * UPDATE[fit.optimizer] + encoded * cut.client_macs + queries * cut.server_macs
-    return Load(macs, order * steps * STEP_SECONDS + queries / 128 * CALL_SECONDS)
+def _fit(fit: FitSettings, rows: int, cut: Cut, *, order: float = 1, whole: bool = False) -> Load:
+    rows, parameters = max(1, rows), cut.server_parameters + cut.client_parameters * whole
+    steps, macs = fit.length(rows, parameters=parameters), cut.server_macs + cut.client_macs * whole
+    share = parameters / (cut.server_parameters + cut.client_parameters)
+    updates = steps * parameters * UPDATE[fit.optimizer]
+    return Load(
+        steps * order * fit.batch_for(rows) * macs, steps * order * share, updates, steps * order * STEP_SECONDS
+    )
+
+
+def _sent(rows: float, cut: Cut) -> Load:
+    return Load(seconds=WIRE_SECONDS * rows * 2 * 4 * math.prod(cut.activation))

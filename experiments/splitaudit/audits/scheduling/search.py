@@ -8,7 +8,9 @@ from splitaudit.audits.results import UNDEFENDED
 from splitaudit.audits.scheduling.efforts import Effort
 from splitaudit.audits.scheduling.steps import Setting, Step
 
-SHARED_RUN_SECONDS = 15.0  # Attacks share a run until they take this long, since each run has to start and be scored.
+# Attacks share a run until they take this long, since each run has to start and be scored.
+SHARED_RUN_SECONDS = 15.0
+FIGURES_RUN_SECONDS = 300.0  # Where no outcome of one could spare the others.
 
 Batch = list[Step]  # What one run does.
 
@@ -48,7 +50,8 @@ class Search:
             yield sorted(_runs(steps), key=order)
         steps = [step for step in self.waiting if self._for_figures(step)]
         yield list(_runs(step for step in steps if step.kind == "outsider"))
-        yield sorted(_runs(steps), key=order)
+        yield sorted(_runs(steps, FIGURES_RUN_SECONDS), key=order)
+        yield sorted(_runs(steps), key=order)  # These may still fit into the time that is left.
 
     def _for_figures(self, step: Step) -> bool:
         """A setting that has had the audit's greatest effort needs no lesser one."""
@@ -90,7 +93,7 @@ def _settings_like(step: Step, among: Sequence[Step]) -> set[Setting]:
     return {each.setting for each in among if each.telling and _family(each) == _family(step)}
 
 
-def _runs(steps: Iterable[Step]) -> Iterator[Batch]:
+def _runs(steps: Iterable[Step], seconds: float = SHARED_RUN_SECONDS) -> Iterator[Batch]:
     """The next run of each setting and kind. It has the cheapest of the attacks that are left."""
 
     def place(step: Step) -> tuple[object, ...]:
@@ -100,6 +103,6 @@ def _runs(steps: Iterable[Step]) -> Iterator[Batch]:
         batch = [next(group)]
         for step in group if batch[0].kind == "attack" else ():
             only_scores = not any(attack.fits for each in batch for attack in each.cell.config.attack)
-            if only_scores or sum(each.load.usual_seconds for each in (*batch, step)) <= SHARED_RUN_SECONDS:
+            if only_scores or sum(each.load.usual_seconds for each in (*batch, step)) <= seconds:
                 batch.append(step)
         yield batch

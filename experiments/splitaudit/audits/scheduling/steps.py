@@ -60,8 +60,9 @@ def _steps_in(cell: Cell, effort: Effort, suite: Suite, loads: Loads) -> Iterato
         has_own = bool(own_inversions) or any(suite.role(each.id) == "own" for each in config.attack)
         yield _step("everything", effort, cell, loads, wanted=for_figures or (shown and has_own), telling=True)
         return
+    attacked = for_figures and config.model.server_layers in suite.attacked_cuts
     for attack in config.attack:
-        wanted = for_figures or (shown and suite.role(attack.id) == "own")
+        wanted = attacked or (shown and suite.role(attack.id) == "own")
         yield part("attack", attack=(attack,), wanted=wanted, telling=suite.can_show_theft(attack))
     usual = tuple(each for each in config.inversion if each not in own_inversions)
     yield part("inversion", inversion=usual, wanted=for_figures, telling=limits.limits_inversion)

@@ -85,3 +85,12 @@ def test_weights_with_a_built_in_defence_get_a_control_that_is_trained_without_i
     control = suite.control_cell(2, {"train"}, exact=True).config
     assert (control.defence, control.plan.pretrained, control.model.server_layers) == ((), False, 2)
     assert [attack.name for attack in control.attack] == ["train"]
+
+
+def test_a_deep_model_has_figures_for_attacks_at_six_cuts_with_its_own_among_them(config):
+    tables = ConfigTables.read(
+        config(data={"size": 32}, model={"name": "vgg11", "width": 0.125, "server_layers": 4}), ()
+    )
+    suite = Suite(tables, Inputs(), quick=False)
+    assert suite.cuts == list(range(1, 11))
+    assert suite.attacked_cuts == [1, 4, 5, 6, 8, 10]
