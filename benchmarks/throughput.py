@@ -2,7 +2,8 @@
 
 import itertools
 import time
-from contextlib import nullcontext
+from collections import deque
+from contextlib import ExitStack, nullcontext
 
 import torch
 
@@ -22,7 +23,7 @@ from benchmarks.rig import (
 )
 from splitaudit.backends.processes import Child
 from splitaudit.runs.folder import RunFolder
-from splitaudit_client.connection import Connection
+from splitaudit_client.connection import Connection, Pending
 from splitaudit_core.models.builtin.vgg import vgg11
 from splitaudit_core.models.cutting.split import split
 from splitaudit_core.parties import AttackerParty
@@ -52,7 +53,8 @@ def training(rig: Rig) -> None:
 def queries(rig: Rig) -> None:
     heading("Frozen server, queries a second", "gRPC", "In process", "Ratio")
     for cut in CUTS:
-        compare(f"N={cut}", _query_rate(rig, cut), _local_query_rate(rig, cut))
+        compare(f"N={cut}", _query_rate(rig, cut), local := _local_query_rate(rig, cut))
+        compare(f"N={cut}, two clients with a step in flight each", _query_rate(rig, cut, clients=2), local)
 
 
 def delay(rig: Rig) -> None:
@@ -91,11 +93,11 @@ def _local_query_rate(rig: Rig, cut: int) -> float:
         return rows_per_second(lambda: layers.gradient(next(steps)))
 
 
-def _query_rate(rig: Rig, cut: int, round_trip: float | None = None) -> float:
+def _query_rate(rig: Rig, cut: int, round_trip: float | None = None, clients: int = 1) -> float:
     config = {
         "data": {"source": rig.images(BATCH)},
         "model": rig.frozen_model(cut),
-        "attack": [{"name": "gan", "queries": 10**9}],
+        "attack": [{"name": "gan", "queries": 10**9, "attackers": clients}],
     }
     run = RunFolder(splitaudit.prepare(config, rig.new_path()))
     party, certificate = AttackerParty.read(run.attacker("gan")), trusted_certificate(run.server)
@@ -104,14 +106,21 @@ def _query_rate(rig: Rig, cut: int, round_trip: float | None = None) -> float:
     with (
         serving(run) as (_, address),
         nullcontext(address) if round_trip is None else delayed(address, round_trip) as target,
-        Connection(target, party.tokens[0], certificate, party.network) as connection,
+        ExitStack() as stack,
     ):
+        connections = [
+            stack.enter_context(Connection(target, each, certificate, party.network)) for each in party.tokens
+        ]
+        unanswered: deque[Pending[torch.Tensor]] = deque()
 
         def query() -> None:
-            step, batch = next(steps)
-            connection.step(0, step, *batch)()
+            number, batch = next(steps)
+            unanswered.append(connections[number % clients].step(0, number // clients, *batch))
+            if len(unanswered) == clients:
+                unanswered.popleft()()
 
-        connection.join()()
+        for connection in connections:
+            connection.join()()
         return rows_per_second(query)
 
 
