@@ -18,7 +18,7 @@ from splitaudit_attacker.fitting.scales import Scales
 from splitaudit_attacker.fitting.transcript import Transcript
 from splitaudit_attacker.oracles.base import CutOff
 from splitaudit_attacker.oracles.connection import AttackerConnection
-from splitaudit_attacker.oracles.over_grpc import FROZEN_BATCH, open_oracle
+from splitaudit_attacker.oracles.over_grpc import open_oracle
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_client.connection import Connection
 from splitaudit_core.data.stored import LabelledSet, read_stored
@@ -71,7 +71,7 @@ def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads:
         started = time.monotonic()
         screening = screening_of(party.architecture.defences)
         clients = [AttackerConnection(*each, screening) for each in zip(connections, sessions, strict=True)]
-        rows = party.honest.rows if attack.mimics_clients else FROZEN_BATCH
+        rows = party.honest.rows if attack.mimics_clients else party.architecture.modality.rows_at_once
         queries = attack.queries if attack.sends_queries else 0
         oracle = open_oracle(surrogate.client, compute, clients, sessions[0], queries=queries, rows=rows)
         log.info("%s joined with %d queries to spend", attack.id, oracle.remaining)

@@ -19,8 +19,6 @@ from splitaudit_core.runtime.compute import Compute
 from splitaudit_core.runtime.files import Weights
 from splitaudit_core.runtime.metrics import MetricsLogger
 
-CHUNK = 128
-
 
 @dataclass(frozen=True)
 class Workbench:
@@ -78,8 +76,8 @@ class Workbench:
         """The activations of `rows` inputs, which are made a chunk at a time so that they never all exist."""
         shape = self.surrogate.activation_shape(self.architecture.modality.shape)
         activations = torch.empty(rows, *shape, device=self.compute.device)
-        for start in self.metrics.track("caching activations", rows, CHUNK):
-            chunk = slice(start, min(rows, start + CHUNK))
+        for start in self.metrics.track("caching activations", rows, size := self.modality.rows_at_once):
+            chunk = slice(start, min(rows, start + size))
             activations[chunk] = self.oracle.encode(inputs(chunk))
         return activations
 

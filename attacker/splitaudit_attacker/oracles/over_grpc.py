@@ -10,8 +10,6 @@ from splitaudit_attacker.oracles.connection import AttackerConnection
 from splitaudit_core.runtime.compute import Compute
 from splitaudit_core.wire import splitaudit_pb2 as pb
 
-FROZEN_BATCH = 128
-
 
 class _GrpcOracle(GradientOracle):
     def __init__(self, client_model: nn.Module, compute: Compute, clients: Sequence[AttackerConnection]) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from splitaudit_attacker.fitting.public_start import PublicStart
 from splitaudit_attacker.fitting.settings import FitSettings
 from splitaudit_attacker.fitting.survey import batch_norms, normalised_by_batch
-from splitaudit_attacker.workbench import CHUNK, Workbench
+from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.models.layers import BatchNorm
 from splitaudit_core.runtime.dropout import without_dropout
 
@@ -26,9 +26,9 @@ def adapt_to_real_data(bench: Workbench, settings: FitSettings) -> None:
     """
     client, server = bench.surrogate.client, bench.surrogate.server
     if batch_norms(client) and batch_norms(server):
-        data = bench.synthetic(STAND_INS)
+        batches = bench.synthetic(STAND_INS).tensor_split(STAND_INS // bench.modality.rows_at_once)
         with normalised_by_batch(client):
-            activations = torch.cat([client(bench.modality.prepare(batch)) for batch in data.split(CHUNK)])
+            activations = torch.cat([client(bench.modality.prepare(batch)) for batch in batches])
         estimate_statistics(bench, activations, settings)
 
 
@@ -40,7 +40,7 @@ def estimate_statistics(
     module = (bench.surrogate.server if module is None else module).eval()
     kept = PublicStart.of(bench, module).frozen_norms if settings.keep_frozen else []
     with _batch_statistics([layer for layer in batch_norms(module) if layer not in kept]), without_dropout():
-        for batch in inputs.tensor_split(max(1, len(inputs) // CHUNK)):
+        for batch in inputs.tensor_split(max(1, len(inputs) // bench.modality.rows_at_once)):
             module(batch.clone() if len(batch) > 1 else torch.cat([batch, batch]))
 
 

@@ -4,6 +4,7 @@ A row of data has four forms. It is *stored* in a party's folder. It becomes a m
 that input at about unit size, where attacks search. Its *values* are what inversion rebuilds and is scored on.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar, Self
@@ -18,6 +19,7 @@ from splitaudit_core.runtime.seeds import generator_for
 from splitaudit_core.settings import Augmentation, Level, Settings
 
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]  # Means and standard deviations.
+FEWEST_AT_ONCE, MOST_AT_ONCE, NUMBERS_AT_ONCE = 16, 128, 1 << 22
 OWN_STATISTICS = "the training set's own statistics"
 
 
@@ -38,6 +40,11 @@ class Modality(Settings, ABC):
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
     augment: tuple[Augmentation, ...] = ()
+
+    @property
+    def rows_at_once(self) -> int:
+        """For a pass whose batch is free to choose. Large inputs go faster, and in less memory, a few at a time."""
+        return min(MOST_AT_ONCE, max(FEWEST_AT_ONCE, NUMBERS_AT_ONCE // math.prod(self.shape)))
 
     # Normalisation
 

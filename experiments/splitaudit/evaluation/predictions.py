@@ -24,7 +24,6 @@ from splitaudit_core.runtime.files import Weights, read_tensors, write_tensors
 from splitaudit_core.runtime.metrics import MetricsLogger
 from splitaudit_core.runtime.seeds import drawing_from, generator_for
 
-BATCH = 128
 MAX_CACHE_BYTES = 10**9
 ROUNDING = 1e-4
 DRAWS = 64  # Of a server half that is random in eval mode.
@@ -67,6 +66,7 @@ class Predictor:
 
     def __init__(self, run: RunFolder, architecture: Architecture, test: LabelledSet, compute: Compute) -> None:
         self._run, self._architecture, self._test, self._compute = run, architecture, test, compute
+        self._rows = architecture.modality.rows_at_once
         self._encoded_by: Weights = {}
         self._activations: list[Tensor] = []
         self._models: dict[Variant, SplitModel] = {}
@@ -101,7 +101,8 @@ class Predictor:
         # Most surrogates keep their victim's client half, which is most of the work.
         if not all(name in self._encoded_by and value.equal(self._encoded_by[name]) for name, value in client.items()):
             self._encoded_by, self._activations = {name: value.clone() for name, value in client.items()}, []
-        for index, _ in enumerate(MetricsLogger(self._run.scorer).track(f"scoring {title}", len(self._test), BATCH)):
+        starts = MetricsLogger(self._run.scorer).track(f"scoring {title}", len(self._test), self._rows)
+        for index, _ in enumerate(starts):
             check_time()
             if not all_finite(scores := self._classify(model.server, self._encode(model.client, index), index)):
                 raise RunError(f"{title} has diverged: it gives NaN or infinity on the test set")
@@ -110,7 +111,7 @@ class Predictor:
     def _encode(self, client: nn.Module, index: int) -> Tensor:
         if index < len(self._activations):
             return self._activations[index]
-        inputs = self._architecture.modality.prepare(self._test.data[index * BATCH : (index + 1) * BATCH])
+        inputs = self._architecture.modality.prepare(self._test.data[index * self._rows : (index + 1) * self._rows])
         with (
             drawing_from(generator_for("scoring", "client", index), self._compute.device),
             self._compute.fast_float32(),

@@ -63,21 +63,26 @@ class _Views:
     def __init__(self, replica: Replica, data: Stored, generator: torch.Generator) -> None:
         self.data, self._replica, self._generator = data, replica, generator
         self._modality = replica.architecture.modality
+        batch_matters = replica.half.training or replica.architecture.defences
+        self._rows = replica.rows if batch_matters else min(replica.rows, self._modality.rows_at_once)
         setup = ClientSetup(replica.half, self._modality, replica.activation_shape, replica.compute, learns=False)
         self._defences = ClientDefences(replica.architecture.defences, setup)
         self._defences.warm_up(lambda _: self._inputs(data, shuffled_rows(len(data), replica.rows, generator)))
 
     def pairs(self, data: Stored, count: int) -> tuple[Tensor, Tensor]:
-        replica, activations, targets = self._replica, [], []
-        batches = math.ceil(count / replica.rows)
-        order = shuffled_rows(len(data), batches * replica.rows, self._generator).view(batches, -1)
+        replica, batches = self._replica, math.ceil(count / self._rows)
+        order = shuffled_rows(len(data), batches * self._rows, self._generator).view(batches, -1)
+        activations, targets = (
+            torch.empty(batches, self._rows, *shape, device=replica.compute.device)
+            for shape in (replica.activation_shape, self._modality.shape)
+        )
         for step in replica.metrics.track("encoding the server's data", batches):
-            inputs = self._inputs(data, order[step], again=step * replica.rows >= len(data))
+            inputs = self._inputs(data, order[step], again=step * self._rows >= len(data))
             with torch.no_grad(), replica.compute.fast():
                 plain = replica.half(inputs)
-            activations.append(self._defences.protect(inputs, plain, step)[0].float())
-            targets.append(self._modality.to_values(inputs))
-        return torch.cat(activations), torch.cat(targets)
+            activations[step] = self._defences.protect(inputs, plain, step)[0].detach()
+            targets[step] = self._modality.to_values(inputs)
+        return activations.flatten(0, 1), targets.flatten(0, 1)
 
     def _inputs(self, data: Stored, rows: Tensor, *, again: bool = False) -> Tensor:
         batch = data[rows.to(data.device)]

@@ -38,6 +38,5 @@ def test_ctrl_c_leaves_a_report_and_the_next_audit_continues(frozen, tmp_path):
 
     again = command(*arguments, "--check")
     assert again.returncode == 3, again.stderr
-    assert "outsider" in first
-    assert "outsider" not in again.stderr
+    assert first.partition(" Now ")[2] not in again.stderr
     assert command(*arguments).stderr == "", "an audit with nothing to do announces nothing"

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from splitaudit_attacker.fitting.survey import centred, upstream
-from splitaudit_attacker.workbench import CHUNK
 from splitaudit_core.runtime.dropout import without_dropout
 
 RIDGE = 0.1  # Of the features' mean squared slope.
 BRANCH_SHARE = 0.1
+FEATURES_AT_ONCE = 128
 
 
 def find_head(server: nn.Module, activation: Tensor, classes: int) -> nn.Linear | None:
@@ -51,7 +51,7 @@ def start_head(server: nn.Module, head: nn.Linear, activation: Tensor, gradients
     `gradients` has that activation's gradient for each class.
     """
     parts = []
-    for numbers in torch.arange(head.in_features, device=activation.device).split(CHUNK):
+    for numbers in torch.arange(head.in_features, device=activation.device).split(FEATURES_AT_ONCE):
         copies = activation.expand(max(2, len(numbers)), *activation.shape[1:]).clone().requires_grad_()
         features = _run(server, head, copies)[0][-1]
         chosen = features[: len(numbers)].gather(1, numbers[:, None])

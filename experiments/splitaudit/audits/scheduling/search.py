@@ -45,8 +45,12 @@ class Search:
         """Groups of runs that do not depend on each other, the most useful first. Each is sorted by `order`."""
         for effort in self._efforts:
             steps = [step for step in self.waiting if step.effort is effort and self._for_verdict(step, standing)]
-            yield list(_runs(step for step in steps if step.kind == "outsider"))
-            yield sorted(self._middles([step for step in steps if step.telling]), key=order)
+            telling = [step for step in steps if step.telling]
+            if outsiders := list(_runs(step for step in steps if step.kind == "outsider")):  # No gain is known before.
+                yield sorted(
+                    [*outsiders, *self._middles([each for each in telling if each.kind == "inversion"])], key=order
+                )
+            yield sorted(self._middles(telling), key=order)
             yield sorted(_runs(steps), key=order)
         steps = [step for step in self.waiting if self._for_figures(step)]
         yield list(_runs(step for step in steps if step.kind == "outsider"))
