@@ -45,7 +45,7 @@ class Audit:
         self._stop: Stop | None = None
 
     def plan(self, limit: float | None) -> AuditPlan:
-        return plan_of(self._suite, self._search, self._estimator, limit)
+        return plan_of(self._suite, self._search, self._estimator, limit, time.monotonic() - self._started)
 
     def run(self, run: Callable[[Sweep], list[CellResults]], *, side_by_side: bool, progress: bool) -> AuditResults:
         """Where the time runs out, or Ctrl-C is pressed, the results have what is known by then."""

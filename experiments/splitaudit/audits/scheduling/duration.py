@@ -29,14 +29,15 @@ RUN_SECONDS, PARTY_SECONDS, STEP_SECONDS = 0.4, 0.25, 1.5e-3
 PARAMETER_SECONDS = 2e-7  # To check, copy and load the model for one run.
 UPDATE = {"soap": 700, "adamw": 50, "sgd": 50}  # For each parameter, in multiply-adds.
 WIRE_SECONDS = 4e-9  # For each byte.
-DECODER_OUTPUT, DECODER_STEP_SECONDS = 8000, 0.012  # The first is for each number that it rebuilds, in multiply-adds.
+DECODER_OUTPUT = 6000  # For each number that it rebuilds, in multiply-adds.
+DECODER_TENSOR_SECONDS = 4e-4  # For each of its tensors of weights, in one step.
 
 
 class Loads:
     """For configs that share one model and one data set."""
 
     def __init__(self, model_cuts: ModelCuts, inputs: Inputs) -> None:
-        self._model_cuts, self._inputs, self._decoder_macs = model_cuts, inputs, cache(self._count_decoder)
+        self._model_cuts, self._inputs, self._decoder = model_cuts, inputs, cache(self._count_decoder)
 
     def of(self, config: Config) -> Load:
         """Its attacks and inversions, and the scoring of their surrogates."""
@@ -80,11 +81,12 @@ class Loads:
         if not isinstance(inversion, DecoderInversion):
             batches = steps * math.ceil(inversion.images / 128)
             return Load(2 * FORWARD * steps * inversion.images * cut.client_macs, batches, seconds=PARTY_SECONDS)
-        rows, numbers = steps * inversion.batch_size, math.prod(self._model_cuts.modality.shape)
+        encoded = steps * inversion.batch_size / USES_OF_A_VIEW + MAX_HELD
+        macs, sizes = self._decoder(inversion.level, cut.activation)
         return Load(
-            FORWARD * ((rows / USES_OF_A_VIEW + MAX_HELD) * cut.client_macs + 4 * inversion.images * cut.server_macs),
-            dense_macs=rows * (self._decoder_macs(inversion.level, cut.activation) + DECODER_OUTPUT * numbers),
-            seconds=2 * PARTY_SECONDS + steps * DECODER_STEP_SECONDS,
+            FORWARD * (encoded * cut.client_macs + 4 * inversion.images * cut.server_macs),
+            dense_macs=steps * (inversion.batch_size * macs + sum(sizes) * UPDATE["soap"]),
+            seconds=2 * PARTY_SECONDS + steps * (STEP_SECONDS + len(sizes) * DECODER_TENSOR_SECONDS),
         )
 
     def _attack(self, attack: Attack, config: Config) -> Load:
@@ -115,10 +117,13 @@ class Loads:
         return sum((_fit(each, asked, cut, order=SECOND_ORDER) for asked, each in fits.items()), asking + made)
 
     @torch.no_grad()
-    def _count_decoder(self, level: Level, activation: tuple[int, ...]) -> int:
+    def _count_decoder(self, level: Level, activation: tuple[int, ...]) -> tuple[int, list[int]]:
+        """Its multiply-adds for one row, and the size of each of its tensors of weights."""
+        modality = self._model_cuts.modality
         with torch.device("meta"), FlopCounterMode(display=False) as counter:
-            self._model_cuts.modality.decoder(level, activation).eval()(torch.zeros(1, *activation))
-        return counter.get_total_flops() // 2
+            (decoder := modality.decoder(level, activation)).eval()(torch.zeros(1, *activation))
+        macs = counter.get_total_flops() // 2 + DECODER_OUTPUT * math.prod(modality.shape)
+        return macs, [each.numel() for each in decoder.parameters()]
 
 
 def _fit(fit: FitSettings, rows: int, cut: Cut, *, order: float = 1, whole: bool = False) -> Load:

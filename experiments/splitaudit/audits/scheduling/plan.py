@@ -8,6 +8,8 @@ from splitaudit.audits.scheduling.search import Search, Standing
 from splitaudit.audits.suite import Suite
 from splitaudit.runs.pace import in_words
 
+START_SECONDS = 5.0  # For importing torch, and writing the report.
+
 
 class PlannedWork(BaseModel):
     setting: str
@@ -40,7 +42,8 @@ class AuditPlan(BaseModel):
         return f"On this machine the audit takes about {span}.{limit}"
 
 
-def plan_of(suite: Suite, search: Search, estimator: Estimator, limit: float | None) -> AuditPlan:
+def plan_of(suite: Suite, search: Search, estimator: Estimator, limit: float | None, checking: float) -> AuditPlan:
+    """`checking` is the time that it took to read and check the config, as the audit would again."""
     settings, none = frozenset(suite.judged), frozenset[tuple[str, int]]()
     least, most = search.needed(Standing(settings, none, none)), search.needed(Standing(none, none, settings))
     work = []
@@ -56,6 +59,5 @@ def plan_of(suite: Suite, search: Search, estimator: Estimator, limit: float | N
                 always=all(step in least for step in steps),
             )
         )
-    return AuditPlan(
-        work=work, least_seconds=estimator.seconds(least), most_seconds=estimator.seconds(most), limit_seconds=limit
-    )
+    least_seconds, most_seconds = (START_SECONDS + checking + estimator.seconds(steps) for steps in (least, most))
+    return AuditPlan(work=work, least_seconds=least_seconds, most_seconds=most_seconds, limit_seconds=limit)
