@@ -75,15 +75,7 @@ def _become_party() -> None:
         os.execv(sys.executable, [sys.executable, "-P", "-m", "splitaudit", *arguments])
     sys.argv = ["splitaudit", *arguments]
     setproctitle(" ".join(sys.argv))
-    try:
-        importlib.import_module("splitaudit.cli").main()
-    except SystemExit as end:
-        if not isinstance(end.code, int):
-            raise
-        # As multiprocessing does. Taking the interpreter apart would copy all the memory that it shares.
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(end.code)
+    importlib.import_module("splitaudit.cli").main()
 
 
 if __name__ == "__main__":

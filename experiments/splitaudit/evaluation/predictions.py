@@ -9,7 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from splitaudit.config.identity import digest, short_name
+from splitaudit.config.identity import code_digest, digest, short_name
 from splitaudit.runs.deadline import check_time
 from splitaudit.runs.folder import RunFolder
 from splitaudit_core.data.stored import LabelledSet
@@ -82,7 +82,8 @@ class Predictor:
 
     def predict_once(self, weights: Path, title: str) -> Tensor:
         """For a model that many runs share. Its first batch is always computed, to show that it is the same here."""
-        name = short_name(digest(path.read_bytes() for path in (weights, self._run.test_set)))
+        streamed = [] if isinstance(self._test.data, Tensor) else [self._test.data]  # Its file holds only their paths.
+        name = short_name([code_digest(), digest([weights.read_bytes(), self._run.test_set.read_bytes(), *streamed])])
         path, scores = self._run.known_predictions / f"{name}.safetensors", self._scores(weights, title, "same")
         first = next(scores)
         if path.exists() and (known := read_tensors(path))["first"].allclose(first.cpu(), atol=ROUNDING):

@@ -60,16 +60,23 @@ def training_load(steps: float, rows: int, macs: float) -> Load:
 
 def measured_pace(model: nn.Module, example: Tensor, settings: ComputeSettings) -> Pace:
     """Models differ severalfold in the time of a multiply-add, so this one is timed, on few rows and on more."""
-    with start_compute(settings) as compute, trial(model) as copy:
-        whole = compute.place(copy).eval().requires_grad_()
-        macs, example = _macs(whole, example := example.to(compute.device)), example[:1]
-        rows = int(min(MOST_TIMED, max(FEWEST_TIMED, TIMED_MACS / macs)))
-        few, more = (_timed(whole, torch.cat([example] * count), compute) for count in (2, rows))
-        each_row = max(more - few, 0.1 * more) / (rows - 2)
+    with start_compute(settings) as compute:
         layer = compute.place(nn.Conv2d(TIMED_SHAPE[1], TIMED_SHAPE[1], 3, padding=1))
         dense = _timed(layer, torch.rand(TIMED_SHAPE, device=compute.device, requires_grad=True), compute)
-    dense_macs = math.prod(TIMED_SHAPE) * layer.weight[0].numel()
-    return Pace(each_row / macs, max(0, few - 2 * each_row), dense / dense_macs)
+        dense /= math.prod(TIMED_SHAPE) * layer.weight[0].numel()
+        try:
+            return Pace(*_model_pace(model, example.to(compute.device), compute), dense)
+        except RuntimeError:  # Frozen layers need not have a backward pass, and an estimate must not stop the work.
+            return Pace(dense, USUAL_PACE.passes, dense)
+
+
+def _model_pace(model: nn.Module, example: Tensor, compute: Compute) -> tuple[float, float]:
+    with trial(model) as copy:
+        macs = _macs(placed := compute.place(copy).eval().requires_grad_(), example)
+        rows = int(min(MOST_TIMED, max(FEWEST_TIMED, TIMED_MACS / macs)))
+        few, more = (_timed(placed, torch.cat([example[:1]] * count), compute) for count in (2, rows))
+    each_row = max(more - few, 0.1 * more) / (rows - 2)
+    return each_row / macs, max(0, few - 2 * each_row)
 
 
 def _timed(module: nn.Module, inputs: Tensor, compute: Compute) -> float:

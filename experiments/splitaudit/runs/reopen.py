@@ -12,7 +12,7 @@ from splitaudit.runs.prepare import Preparation, environment, prepare_run
 from splitaudit_core.errors import InputError
 from splitaudit_core.models.architecture import LAYOUT
 from splitaudit_core.models.layout import other_python
-from splitaudit_core.parties import INITIAL_WEIGHTS, Party, lock_folder
+from splitaudit_core.parties import INITIAL_WEIGHTS, Party, ServerParty, lock_folder
 from splitaudit_core.runtime.files import read_tensors, write_bytes, write_json
 
 
@@ -27,6 +27,7 @@ def reopen_run(config: Config, out: Path, inputs: Inputs | None = None) -> RunPl
     make_private(out)
     _replace_layouts(run, preparation)
     if plan.config.network != config.network:
+        _check_minimum(run, plan, config)
         with lock_folder(out):
             for path in out.rglob(Party.file_name):
                 write_json(path, json.loads(path.read_bytes()) | {"network": config.network.model_dump()})
@@ -37,6 +38,15 @@ def reopen_run(config: Config, out: Path, inputs: Inputs | None = None) -> RunPl
             run.records.reopen([each.id for each in plan.attacks], [each.id for each in plan.config.inversion])
             (plan := plan.model_copy(update={"environment": environment(plan.config.compute)})).write(out)
     return plan
+
+
+def _check_minimum(run: RunFolder, plan: RunPlan, config: Config) -> None:
+    prepared = ServerParty.read(run.server).observed_clients
+    if config.network.min_clients and run.needs_clients(plan) and 0 < (prepared or 0) < config.training.clients:
+        raise InputError(
+            f"cannot resume {run.root} with network.min_clients: its inversion was prepared with data for only "
+            f"{prepared} of the clients. Start the run again in a new folder"
+        )
 
 
 def renew_layouts(run: RunFolder, plan: RunPlan) -> None:

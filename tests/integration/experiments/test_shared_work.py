@@ -1,7 +1,9 @@
 """What the runs of a sweep share must never change a result."""
 
 import pytest
+from PIL import Image
 from safetensors.torch import load_file, save_file
+from sklearn.datasets import load_digits
 
 import splitaudit
 from splitaudit.runs.folder import RunFolder
@@ -48,3 +50,23 @@ def test_an_inversion_of_a_frozen_victim_needs_only_the_clients_that_it_inverts(
     assert results.inversions[0].images == 40
     assert sorted(path.parent.name for path in tmp_path.glob("client-*/data.safetensors")) == ["client-0", "client-1"]
     assert sorted(path.stem for path in tmp_path.glob("logs/client-*")) == ["client-0", "client-1"]
+
+
+def test_a_minimum_of_clients_cannot_be_added_to_a_run_that_has_data_for_fewer(frozen, tmp_path):
+    settings = frozen(training={"clients": 4, "batch_size": 32}, inversion=[{"name": "decoder", "images": 8}])
+    splitaudit.prepare(settings, tmp_path)
+    with pytest.raises(splitaudit.InputError, match="only 1 of the clients"):
+        splitaudit.run(settings, tmp_path, resume=True, overrides=["network.min_clients=2"])
+
+
+def test_a_streamed_test_image_that_changes_is_predicted_again(frozen, tmp_path):
+    digits = load_digits()
+    for number in range(400):
+        path = tmp_path / "images" / ("test" if number % 2 else "train") / str(digits.target[number]) / f"{number}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray((digits.images[number] * 255 / 16).astype("uint8")).save(path)
+    settings = frozen(data={"source": str(tmp_path / "images"), "stream": True, "channels": 1})
+    before = splitaudit.run(settings, tmp_path / "run", progress=False).victim.accuracy
+    for path in tmp_path.glob("images/test/[89]/*.png"):  # None of these is in the first batch.
+        Image.new("L", (8, 8)).save(path)
+    assert splitaudit.score(tmp_path / "run", progress=False).victim.accuracy < before - 0.05

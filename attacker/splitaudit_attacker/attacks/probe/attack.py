@@ -64,14 +64,16 @@ class Probe(Attack):
     def labels_among(self, classes: int) -> int:
         return min(classes, self.labels or (classes if classes <= ALL_LABELS_UP_TO else SHORTLIST))
 
-    def rounds(self, settings: FitSettings, modality: Modality, classes: int, inputs: int) -> dict[int, FitSettings]:
-        """Each fit on a frozen server, by the number of inputs that have been asked about by then."""
+    def rounds(
+        self, settings: FitSettings, modality: Modality, classes: int, inputs: int, earlier: int = 0
+    ) -> dict[int, FitSettings]:
+        """Each fit on a frozen server, by the number of inputs that it has: `earlier` ones, and a share of the new."""
         chooses = self.labels_among(classes) < classes or modality.candidates > 1
-        rounds = {math.ceil(share * inputs): settings for share in (ROUNDS if chooses else (1,))}
+        rounds = {earlier + math.ceil(share * inputs): settings for share in (ROUNDS if chooses else (1,))}
         # Rows near a boundary take a closer fit. `max_effort` bounds it, and a given number of steps has none.
         if modality.candidates > 1 and settings.max_effort:
-            steps = max(settings.steps, BOUNDARY_ROOT_STEPS * math.isqrt(inputs))
-            rounds[inputs] = settings.model_copy(update={"steps": steps})
+            steps = max(settings.steps, BOUNDARY_ROOT_STEPS * math.isqrt(earlier + inputs))
+            rounds[earlier + inputs] = settings.model_copy(update={"steps": steps})
         return rounds
 
     def _probe(self, bench: Workbench) -> Findings:
@@ -113,9 +115,9 @@ class Probe(Attack):
         """With `informed`, the surrogate has a start already."""
         evidence, earlier, images = collector.evidence, len(collector.evidence), collector.remaining
         learner = Learner(bench, evidence, self.jacobian_weight, self.temperature)
-        rounds = self.rounds(self.fit_for(bench), bench.modality, bench.architecture.classes, images)
+        rounds = self.rounds(self.fit_for(bench), bench.modality, bench.architecture.classes, images, earlier)
         for asked, settings in rounds.items():
-            collector.collect(earlier + asked - len(evidence), informed=informed)
+            collector.collect(asked - len(evidence), informed=informed)
             if not informed:
                 learner.prepare(settings, earlier)
             learner.fit(settings)

@@ -25,7 +25,7 @@ from splitaudit_core.settings import Level
 from splitaudit_server.inversion.decoder import MAX_HELD, USES_OF_A_VIEW
 
 FORWARD, SECOND_ORDER = 1 / 3, 2.5  # A forward pass alone, and a step that matches gradients, in ordinary steps.
-RUN_SECONDS, PARTY_SECONDS, STEP_SECONDS = 0.4, 0.25, 1.5e-3
+RUN_SECONDS, PARTY_SECONDS, STEP_SECONDS = 0.4, 0.4, 1.5e-3
 PARAMETER_SECONDS = 2e-7  # To check, copy and load the model for one run.
 UPDATE = {"soap": 700, "adamw": 50, "sgd": 50}  # For each parameter, in multiply-adds.
 WIRE_SECONDS = 4e-9  # For each byte.

@@ -56,11 +56,11 @@ def _steps_in(cell: Cell, effort: Effort, suite: Suite, loads: Loads) -> Iterato
         changed = config.changed(**{"attack": (), "inversion": (), "assessment": {"cost": False}} | tables)
         return _step(kind, effort, replace(cell, config=changed), loads, wanted=wanted, telling=telling)
 
+    attacked = for_figures and config.model.server_layers in suite.attacked_cuts
     if config.training.mode != "frozen" or config.plan.inverts_training:
         has_own = bool(own_inversions) or any(suite.role(each.id) == "own" for each in config.attack)
-        yield _step("everything", effort, cell, loads, wanted=for_figures or (shown and has_own), telling=True)
+        yield _step("everything", effort, cell, loads, wanted=attacked or (shown and has_own), telling=True)
         return
-    attacked = for_figures and config.model.server_layers in suite.attacked_cuts
     for attack in config.attack:
         wanted = attacked or (shown and suite.role(attack.id) == "own")
         yield part("attack", attack=(attack,), wanted=wanted, telling=suite.can_show_theft(attack))
