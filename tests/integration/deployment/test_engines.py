@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import splitaudit
-from support import PATIENCE, ROOT, child_named, identical, started, unused_address, wait_until, write_config
+from support import PATIENCE, ROOT, child_named, command, identical, started, unused_address, wait_until, write_config
 
 BIN = Path(sys.executable).parent
 APP = ROOT / "flower"
@@ -76,21 +76,34 @@ def worker_of_a_party(cluster):
     return server and server.parent().parent()
 
 
-def test_a_sweep_on_two_ray_nodes_survives_a_killed_worker_and_equals_a_local_one(
-    config, service, tmp_path, monkeypatch
-):
-    settings = config(training={"clients": 1, "epochs": 4}, attack=[PROBE], sweep={"seeds": [0, 1]})
-    file, announcement = write_config(tmp_path / "sweep.toml", settings), tmp_path / "address"
-    with tempfile.TemporaryDirectory() as short:  # Ray's sockets need a short path.
+@pytest.fixture
+def two_nodes(service, tmp_path, monkeypatch):
+    """A Ray cluster's process, and its address."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:  # Ray's sockets need a short path.
         monkeypatch.setenv("RAY_TMPDIR", short)
-        cluster = service(sys.executable, "-c", TWO_NODES, announcement)
-        address = wait_until(lambda: announcement.exists() and announcement.read_text())
-        with started("sweep", file, "--out", tmp_path / "ray", "--ray", address) as sweep:
-            worker = wait_until(lambda: worker_of_a_party(cluster) or sweep.poll() is not None)
-            assert sweep.poll() is None, sweep.communicate()
-            assert worker.cmdline()[0].startswith("ray::")
-            worker.kill()
-            _, errors = sweep.communicate(timeout=2 * PATIENCE)
+        cluster = service(sys.executable, "-c", TWO_NODES, announcement := tmp_path / "address")
+        yield cluster, wait_until(lambda: announcement.exists() and announcement.read_text())
+
+
+def test_an_audit_on_ray_judges_every_cut(config, two_nodes, tmp_path):
+    settings = config(training={"clients": 1, "epochs": 6}, audit={"cuts": [1, 2], "samples": 20})
+    file, out = write_config(tmp_path / "audit.toml", settings), tmp_path / "audit"
+    done = command("audit", file, "--out", out, "--quick", "--check", "--ray", two_nodes[1])
+    assert done.returncode == 3, done.stderr
+    results = json.loads((out / "results.json").read_text())
+    assert results["stopped_by"] is None
+    assert all(each["verdict"] == "unsafe" and each["gain"] > 0.8 for each in results["settings"])
+
+
+def test_a_sweep_on_two_ray_nodes_survives_a_killed_worker_and_equals_a_local_one(config, two_nodes, tmp_path):
+    settings = config(training={"clients": 1, "epochs": 4}, attack=[PROBE], sweep={"seeds": [0, 1]})
+    file, (cluster, address) = write_config(tmp_path / "sweep.toml", settings), two_nodes
+    with started("sweep", file, "--out", tmp_path / "ray", "--ray", address) as sweep:
+        worker = wait_until(lambda: worker_of_a_party(cluster) or sweep.poll() is not None)
+        assert sweep.poll() is None, sweep.communicate()
+        assert worker.cmdline()[0].startswith("ray::")
+        worker.kill()
+        _, errors = sweep.communicate(timeout=2 * PATIENCE)
     assert sweep.returncode == 0, errors
     local = splitaudit.sweep(file, tmp_path / "local", progress=False)
     remote = json.loads((tmp_path / "ray" / "results.json").read_text())["outcomes"]

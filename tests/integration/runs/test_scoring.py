@@ -10,6 +10,7 @@ import splitaudit
 from splitaudit.evaluation import predictions
 from splitaudit.evaluation.predictions import Predictions
 from splitaudit.runs.folder import RunFolder
+from splitaudit_core.data.modality import MOST_AT_ONCE
 from support import NO_TRIALS, attack_in_threads, run_in_threads
 
 TRAIN = {"name": "train", "fit": {"steps": 2}}
@@ -23,7 +24,7 @@ def agreement_with_itself(settings, run):
 
 @pytest.mark.parametrize("cached_batches", [0, 1, 3])
 def test_a_noisy_victim_agrees_with_itself_however_much_is_cached(frozen, tmp_path, monkeypatch, cached_batches):
-    monkeypatch.setattr(predictions, "MAX_CACHE_BYTES", cached_batches * predictions.BATCH * 4 * 32 * 4 * 4)
+    monkeypatch.setattr(predictions, "MAX_CACHE_BYTES", cached_batches * MOST_AT_ONCE * 4 * 32 * 4 * 4)
     noise = [{"name": "laplace-noise", "scale": 2.0}]
     settings = frozen(defence=noise, model={"already_defended": True}, assessment=NO_TRIALS)
     assert agreement_with_itself(settings, tmp_path / "run") == 1
