@@ -85,6 +85,7 @@ def two_nodes(service, tmp_path, monkeypatch):
         yield cluster, wait_until(lambda: announcement.exists() and announcement.read_text())
 
 
+@pytest.mark.slow
 def test_an_audit_on_ray_judges_every_cut(config, two_nodes, tmp_path):
     settings = config(training={"clients": 1, "epochs": 6}, audit={"cuts": [1, 2], "samples": 20})
     file, out = write_config(tmp_path / "audit.toml", settings), tmp_path / "audit"
