@@ -1,5 +1,6 @@
-"""Refusing what this machine cannot hold, before it is allocated."""
+"""Refusing what this machine cannot hold before it is allocated, and giving back what is no longer used."""
 
+import ctypes
 import resource
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,6 +20,12 @@ def require_memory(needed: int, what: str, remedy: str) -> None:
             f"{what} would take about {needed / 1e9:,.2f} GB of memory, "
             f"and the limit is {max(room, 0) / 1e9:,.2f} GB ({limit}): {remedy}"
         )
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what a process has freed, which after scoring can be gigabytes."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _rooms() -> Iterator[tuple[int, str]]:

@@ -12,6 +12,7 @@ from splitaudit_attacker.malicious import record_failure
 from splitaudit_client.connection import Connection
 from splitaudit_core.errors import RunError
 from splitaudit_core.parties import AttackerParty, ClientParty
+from splitaudit_core.runtime.memory import release_freed_memory
 from splitaudit_core.settings import NetworkSettings
 from splitaudit_core.wire.credentials import trusted_certificate
 from splitaudit_server.records import STOPPED
@@ -26,6 +27,7 @@ def launch(run: RunFolder, plan: RunPlan) -> None:
     attacks, needs_clients = run.pending_attacks(plan), run.needs_clients(plan)
     if not run.needs_server(plan):
         return
+    release_freed_memory()
     with Children() as children:
         supervisor = Supervisor(run, children)
         if not supervisor.start_server():
