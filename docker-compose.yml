@@ -9,6 +9,7 @@ x-party: &party
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   stop_grace_period: 5s
+  init: true  # As process 1, Python would ignore a stop that came before it had set its handler.
 
 x-prepared: &prepared
   prepare: { condition: service_completed_successfully }
