@@ -14,6 +14,7 @@ from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.stored import shuffled_rows
 from splitaudit_core.errors import RunError
 from splitaudit_core.models.layers import Dropout
+from splitaudit_core.optim.accumulation import backward_in_parts
 from splitaudit_core.optim.schedules import rate_factor
 from splitaudit_core.runtime.compute import all_finite
 
@@ -30,6 +31,7 @@ class Examples:
     rows: int  # In one epoch.
     batch: Callable[[Tensor], Batch]  # From row numbers.
     images: int | None = None  # Where several rows come from one image, `min_epochs` counts images.
+    divisible: bool = True  # The loss is a mean over rows, so a batch may go in parts.
 
     @classmethod
     def stored(cls, *columns: Tensor) -> "Examples":
@@ -49,6 +51,11 @@ def fit(bench: Workbench, module: nn.Module, examples: Examples, loss: Loss, set
             layer.eval()
     for layer in start.frozen_norms if settings.keep_frozen else ():
         layer.eval()
+
+    def fast_loss(*batch: Tensor) -> Tensor:
+        with bench.compute.fast():
+            return loss(module, *batch)
+
     for step in bench.metrics.track(FITTING, steps):
         batch = examples.batch(order[step].to(bench.compute.device))
         # After the first batch, which may have settled the scales.
@@ -57,9 +64,8 @@ def fit(bench: Workbench, module: nn.Module, examples: Examples, loss: Loss, set
         first, length = (0, head_steps) if step < head_steps else (head_steps, steps - head_steps)
         for parameter in start.body:
             parameter.requires_grad_(step >= head_steps)
-        with bench.compute.fast():
-            value = loss(module, *batch)
-        value.backward(inputs=head if step < head_steps else list(module.parameters()))
+        parts = bench.modality.parts_for(batch_size) if examples.divisible else 1
+        value = backward_in_parts(fast_loss, batch, parts, head if step < head_steps else list(module.parameters()))
         optimiser.step(rate_factor(settings.schedule, step - first, length, SURROGATE_MILESTONES))
         if step % REPORT_EVERY == 0 or step == steps - 1:
             if not all_finite(value):

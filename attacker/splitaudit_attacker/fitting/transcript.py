@@ -75,7 +75,8 @@ class Transcript:
 
     def _whole_batches(self, rows: int) -> Examples:
         """BatchNorm in training mode ties the rows of a batch together, so the surrogate must see the same batches."""
-        return Examples(len(self._batches) * rows, lambda numbers: self._batches[int(numbers[0]) // rows])
+        count = len(self._batches) * rows
+        return Examples(count, lambda numbers: self._batches[int(numbers[0]) // rows], divisible=False)
 
     def _rows(self) -> Examples:
         rows = [row for batch in self._batches for row in zip(*batch, strict=True)]

@@ -46,6 +46,10 @@ class Modality(Settings, ABC):
         """For a pass whose batch is free to choose. Large inputs go faster, and in less memory, a few at a time."""
         return min(MOST_AT_ONCE, max(FEWEST_AT_ONCE, NUMBERS_AT_ONCE // math.prod(self.shape)))
 
+    def parts_for(self, rows: int, size: int = 1) -> int:
+        """To go through a training batch in, where a network takes `size` times the usual memory for each row."""
+        return math.ceil(size * rows / max(FEWEST_AT_ONCE, NUMBERS_AT_ONCE // math.prod(self.shape)))
+
     # Normalisation
 
     @property

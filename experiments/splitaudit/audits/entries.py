@@ -16,7 +16,6 @@ Table = dict[str, Any]
 
 PREFIX = "audit-"  # It only keeps these ids apart from the user's own.
 OWN_ID = re.compile(rf"(?<!\S)(?:attacker-)?{PREFIX}([a-z0-9-]+)(?:@\w+)?(?![^\s:,])")
-FEWEST_DECODED = 8
 MOST_OPTIMISED = 512  # Rows. Each takes hundreds of passes, where a decoder takes one.
 
 
@@ -83,7 +82,6 @@ def _all_entries(
 def inversion_entries(modality: Modality, effort: Effort) -> list[Table]:
     """The decoder comes first."""
     decoder = {"name": "decoder", "id": PREFIX + "decoder", "images": (rows := modality.inverted_rows)}
-    decoder["batch_size"] = max(FEWEST_DECODED, modality.rows_at_once // 4)  # Its layers are far larger than an input.
     optimisation = {"name": "optimisation", "id": PREFIX + "optimisation", "images": min(rows, MOST_OPTIMISED)}
     return [decoder, optimisation] if effort is FULL else [decoder | effort.decoder]
 

@@ -64,7 +64,11 @@ class Predictor:
     probabilities are averaged.
     """
 
-    def __init__(self, run: RunFolder, architecture: Architecture, test: LabelledSet, compute: Compute) -> None:
+    def __init__(
+        self, run: RunFolder, architecture: Architecture, test: LabelledSet, compute: Compute, *, cache: bool
+    ) -> None:
+        """`cache` keeps the test set's activations for further models with the same client half."""
+        self._cache_bytes = MAX_CACHE_BYTES * cache
         self._run, self._architecture, self._test, self._compute = run, architecture, test, compute
         self._rows = architecture.modality.rows_at_once
         self._encoded_by: Weights = {}
@@ -118,7 +122,7 @@ class Predictor:
             self._compute.fast_float32(),
         ):
             activations = client(inputs)
-        if index == len(self._activations) and (index + 1) * activations.nbytes <= MAX_CACHE_BYTES:
+        if index == len(self._activations) and (index + 1) * activations.nbytes <= self._cache_bytes:
             self._activations.append(activations)
         return activations
 

@@ -64,7 +64,7 @@ class _Scorer:
     def __init__(self, run: RunFolder, plan: RunPlan, compute: Compute) -> None:
         self._run, self._plan, self._compute = run, plan, compute
         self.test = LabelledSet.read(run.test_set, compute.device)
-        self._predictor = predictor = Predictor(run, plan.architecture, self.test, compute)
+        self._predictor = predictor = Predictor(run, plan.architecture, self.test, compute, cache=bool(plan.attacks))
         public = predictor.predict_once(run.public_model, "the public model") if run.public_model.exists() else None
         victim = predictor.predict_once(run.records.victim, "the victim")
         self.predictions = Predictions(self.test.labels, victim, public)

@@ -12,6 +12,7 @@ from splitaudit_core.defences.client import ClientDefences
 from splitaudit_core.defences.parts import ClientSetup
 from splitaudit_core.inversions import DecoderInversion
 from splitaudit_core.models.layers import BatchNorm
+from splitaudit_core.optim.accumulation import backward_in_parts
 from splitaudit_core.optim.schedules import rate_factor
 from splitaudit_core.optim.soap import Soap
 from splitaudit_core.runtime.files import snapshot
@@ -19,6 +20,7 @@ from splitaudit_server.inversion.replica import Replica
 
 MAX_CACHE_BYTES = 10**9
 USES_OF_A_VIEW = 3
+DECODER_SIZE = 4  # Its last layers have many channels at the input's full size.
 HELD_SHARE, MAX_HELD, CHECKS = 0.1, 256, 8
 
 
@@ -36,17 +38,22 @@ def train_decoder(
     optimiser = Soap([{"params": list(decoder.parameters())}])
     order = shuffled_rows(len(targets), settings.steps * settings.batch_size, generator).view(settings.steps, -1)
 
+    parts = replica.architecture.modality.parts_for(settings.batch_size, DECODER_SIZE)
+
+    def loss(batch: Tensor, wanted: Tensor) -> Tensor:
+        with compute.fast():
+            outputs = decoder.train()(batch)
+        return F.mse_loss(outputs, wanted)
+
     @torch.no_grad()
     def decode(batch: Tensor) -> Tensor:
-        return torch.cat([decoder.eval()(part) for part in batch.split(settings.batch_size)])
+        return torch.cat([decoder.eval()(part) for part in batch.split(math.ceil(settings.batch_size / parts))])
 
     best_error, best = math.inf, snapshot(decoder.state_dict())
     for step in replica.metrics.track(f"training {settings.id}", settings.steps):
         optimiser.param_groups[0]["lr"] = settings.learning_rate * rate_factor("one-cycle", step, settings.steps)
         rows = order[step].to(compute.device)
-        with compute.fast():
-            outputs = decoder.train()(activations[rows])
-        F.mse_loss(outputs, targets[rows]).backward()
+        backward_in_parts(loss, (activations[rows], targets[rows]), parts, list(decoder.parameters()))
         optimiser.step()
         optimiser.zero_grad()
         if (settings.steps - 1 - step) % math.ceil(settings.steps / CHECKS) == 0:
