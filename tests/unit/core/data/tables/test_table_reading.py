@@ -2,9 +2,6 @@
 
 import csv
 import gzip
-import io
-import json
-import random
 import re
 import subprocess
 import sys
@@ -15,74 +12,11 @@ import numpy as np
 import polars as pl
 import pytest
 
-from splitaudit_core.data.tables.columns import OTHER, Column
+from splitaudit_core.data.tables.columns import Column
 from splitaudit_core.data.tables.reading import is_table, read_like, read_table
 from splitaudit_core.errors import InputError
 from splitaudit_core.runtime import memory
-
-HEADER = ["age", "income", "city", "member", "outcome"]
-CITIES = ("Lyon", "New York", "Zürich")
-
-
-def people(count=40, seed=0):
-    draw = random.Random(seed)
-    return [
-        [
-            str(draw.randint(18, 80)),
-            f"{draw.uniform(500, 90_000):.2f}",
-            draw.choice([*CITIES, ""]),
-            draw.choice(["true", "false"]),
-            draw.choice(["No", "Yes"]),
-        ]
-        for _ in range(count)
-    ]
-
-
-ROWS = people()
-
-
-def as_text(rows, **dialect):
-    text = io.StringIO()
-    csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows(rows)
-    return text.getvalue()
-
-
-CLEAN = as_text([HEADER, *ROWS])
-
-
-def changed(column, change, rows=ROWS):
-    return [[change(cell) if index == column else cell for index, cell in enumerate(row)] for row in rows]
-
-
-def with_cell(row, column, value):
-    rows = [list(each) for each in ROWS]
-    rows[row][column] = value
-    return as_text([HEADER, *rows])
-
-
-def one_column(cells):
-    """Beside a column that is always of use."""
-    rows = [[cell, index, "ab"[index % 2]] for index, cell in enumerate(cells)]
-    return [["x", "count", "label"], *rows]
-
-
-@pytest.fixture
-def save(tmp_path):
-    def save(content, name="table.csv"):
-        content = as_text(content) if isinstance(content, list) else content
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return save
-
-
-def assert_same(part, expected):
-    np.testing.assert_array_equal(part.values, expected.values)
-    np.testing.assert_array_equal(part.labels, expected.labels)
-
-
-def noted(table, words):
-    return any(words in note for note in table.notes)
+from tables import CITIES, CLEAN, HEADER, ROWS, as_text, assert_same, changed, noted, one_column, with_cell
 
 
 def test_a_clean_table(save):
@@ -271,137 +205,6 @@ def test_what_cannot_be_held_is_refused(save, monkeypatch):
         read_table(save(CLEAN), None)
 
 
-@pytest.mark.parametrize(
-    ("cells", "expected"),
-    [
-        (["1.234", "987"], [1.234, 987]),
-        (["1,234", "1,234,567"], [1234, 1234567]),
-        (["1,234", "0,5"], [1.234, 0.5]),
-        (["\N{MINUS SIGN}2", "+1e2", ".5"], [-2, 100, 0.5]),
-        (["1", "NA", "None", "?", "nan", "-", ""], [1, *[np.nan] * 6]),
-        (["TRUE", "False", "NA"], [1, 0, np.nan]),
-        (["1970-01-03", "1970-01-01T06:00:00Z", "1970-01-01 14:00+02:00", ""], [2, 0.25, 0.5, np.nan]),
-    ],
-)
-def test_numbers(save, cells, expected):
-    table = read_table(save(one_column(cells)), "label")
-    assert table.columns[0].categories is None
-    np.testing.assert_array_equal(table.train.values[:, 0], np.float32(expected))
-
-
-def test_other_columns_show_which_mark_is_the_decimal_one(save):
-    assert read_table(save("a;b;y\n1.234;0,5;0\n987;1,5;1\n"), "y").train.values.tolist() == [[1234, 0.5], [987, 1.5]]
-    assert read_table(save('a,b,y\n"1,234",0.5,0\n987,1.5,1\n'), "y").train.values[:, 0].tolist() == [1234, 987]
-
-
-def test_none_and_na_are_categories_among_words(save):
-    table = read_table(save(one_column(["EU", "NA", "None", "?", "EU"])), "label")
-    assert table.columns[0] == Column(name="x", categories=("EU", "NA", "None"), missing=True)
-    assert noted(table, '"NA"') and noted(table, '"None"')
-
-
-def test_categories_are_sorted_as_scikit_learn_sorts_them(save):
-    table = read_table(save(one_column(["apple", "Pear", "apple", "Fig"])), "label")
-    assert table.columns[0].categories == ("Fig", "Pear", "apple")
-
-
-def test_the_commonest_spelling_does_not_decide_the_order(save):
-    words = ["no", "no", "No", "YES", "YES", "yes"]
-    table = read_table(save([["x", "label"], *zip(words, words, strict=True)]), "label")
-    assert table.train.values[:, 0].tolist() == [0, 0, 0, 1, 1, 1]
-    assert np.unique(table.train.labels, return_inverse=True)[1].tolist() == [0, 0, 0, 1, 1, 1]
-
-
-def test_numbers_as_categories(save):
-    table = read_table(save(one_column(["10", "2", "2.0", ""])), "label", categories=["X"])
-    assert table.columns[0] == Column(name="x", categories=("2", "10"), missing=True)
-    np.testing.assert_array_equal(
-        read_like(save(one_column(["10.0", "3", "x", ""])), table).values[:, 0], [1, OTHER, OTHER, np.nan]
-    )
-    mixed = read_table(save(one_column(["1", "2", "3+"])), "label", categories=["x"])
-    assert mixed.columns[0].categories == ("1", "2", "3+")
-
-
-def test_only_the_commonest_categories_are_kept(save):
-    common = [f"c{index:03}" for index in range(256)]
-    table = read_table(save(one_column(["a rare one", *common, *common])), "label")
-    assert table.columns[0] == Column(name="x", categories=tuple(common), other=True)
-    assert table.train.values[:3, 0].tolist() == [OTHER, 0, 1]
-
-
-def test_columns_of_no_use_are_left_out_with_a_note(save):
-    rows = [[f"user-{index}", "same", "", *row] for index, row in enumerate(ROWS)]
-    table = read_table(save([["user", "constant", "blank", *HEADER], *rows]), "outcome", ignore=["Income "])
-    assert [column.name for column in table.columns] == ["age", "city", "member"]
-    assert [re.findall('"(.*)"', note) for note in table.notes] == [["user"], ["constant"], ["blank"]]
-
-
-def test_a_nested_column_can_be_ignored(save):
-    lines = "".join(json.dumps({"tags": [index], "a": index, "y": index}) + "\n" for index in range(2))
-    assert read_table(save(lines, "t.jsonl"), "y", ignore=["tags"]).columns == (Column(name="a"),)
-
-
-@pytest.mark.parametrize("label", ["Class", " class ", 2, "2", None])
-def test_choosing_the_label(save, label):
-    table = read_table(save("a,Class,b\n1,3.0,0\n2,-1,1\n"), label)
-    assert table.label == "Class"
-    np.testing.assert_array_equal(table.train.labels, np.array([3, -1], np.int64), strict=True)
-
-
-@pytest.mark.parametrize("label", ["result", 0, 6])
-def test_a_label_that_is_not_there(save, label):
-    with pytest.raises(InputError, match=r'data\.label.*from 1 to 5, or one of "age", "income"'):
-        read_table(save(CLEAN), label)
-
-
-def test_rows_without_a_label_are_counted(save):
-    table = read_table(save(with_cell(3, 4, "?")), "outcome")
-    assert table.train.values[:, 0].tolist() == [int(row[0]) for row in ROWS[:3] + ROWS[4:]]
-    assert table.notes == ("left out 1 row of table.csv without a label, starting with line 5",)
-
-
-def test_test_rows_are_matched_by_name_whatever_their_order_and_case(save, tmp_path):
-    save(CLEAN, "train.csv")
-    save([[cell.upper() for cell in reversed(row)] for row in [HEADER, *ROWS]], "Val.tsv")
-    table = read_table(tmp_path, "outcome")
-    assert_same(table.test, table.train)
-
-
-def test_a_category_that_training_lacks(save, tmp_path):
-    save(CLEAN, "train.csv")
-    save(with_cell(0, 2, "Oslo"), "test.csv")
-    table = read_table(tmp_path, "outcome")
-    assert table.test.values[0, 2] == OTHER
-    assert noted(table, "1 row of test.csv")
-
-
-@pytest.mark.parametrize(
-    ("test", "message"),
-    [
-        (CLEAN.replace("city", "town"), 'lacks the training rows\' column "city"'),
-        ([row[:-1] for row in [HEADER, *ROWS]], 'no labels in a column "outcome"'),
-        ([row[:2] for row in ROWS], "has 2 columns, and the training rows have 5"),
-        (with_cell(1, 0, "old"), 'line 3, column "age": "old" is not a number'),
-    ],
-    ids=range(4),
-)
-def test_test_rows_that_do_not_fit(save, tmp_path, test, message):
-    save(CLEAN, "train.csv")
-    save(test, "test.csv")
-    with pytest.raises(InputError, match=r"test\.csv.*" + message):
-        read_table(tmp_path, "outcome")
-
-
-@pytest.mark.parametrize("header", [[HEADER], []])
-def test_more_rows_without_labels(save, tmp_path, header):
-    table = read_table(save(CLEAN), "outcome", ignore=["income"])
-    save([row[:-1] for row in header + ROWS], "train.csv")
-    save("never read", "test.csv")
-    part = read_like(tmp_path, table)
-    np.testing.assert_array_equal(part.values, table.train.values)
-    assert part.labels is None
-
-
 def test_what_counts_as_a_table(save, tmp_path):
     assert all(is_table(tmp_path / name) for name in ("a.CSV", "a.b.tsv.gz", "a.pq", "a.xlsx"))
     assert not any(is_table(tmp_path / name) for name in ("a.npz", "cifar10", "a.gz", ""))
@@ -409,13 +212,6 @@ def test_what_counts_as_a_table(save, tmp_path):
     assert is_table(tmp_path)
     (tmp_path / "train").mkdir()  # Images, which the file lists.
     assert not is_table(tmp_path)
-
-
-def test_two_training_files_are_refused(save, tmp_path):
-    save(CLEAN, "train.csv")
-    save(CLEAN, "train.tsv")
-    with pytest.raises(InputError, match=r"both train\.csv and train\.tsv"):
-        read_table(tmp_path, None)
 
 
 def test_polars_is_not_imported_until_a_table_is_read():
