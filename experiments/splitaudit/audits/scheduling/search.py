@@ -58,8 +58,12 @@ class Search:
         yield sorted(_runs(steps), key=order)  # These may still fit into the time that is left.
 
     def _for_figures(self, step: Step) -> bool:
-        """A setting that has had the audit's greatest effort needs no lesser one."""
-        return step.wanted and bool(self.unfinished(step.setting))
+        """What has been done with more effort is not done again with less."""
+        if not (step.wanted and self.unfinished(step.setting)):
+            return False
+        greater = self._efforts[self._efforts.index(step.effort) + 1 :]
+        alike = (each for each in self._taken if each.setting == step.setting and each.effort in greater)
+        return not any(step.work <= each.work for each in alike)
 
     def _for_verdict(self, step: Step, standing: Standing) -> bool:
         if not self._stop_early:

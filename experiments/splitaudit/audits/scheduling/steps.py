@@ -31,6 +31,12 @@ class Step:
     def setting(self) -> Setting:
         return self.cell.point[CASE], self.cell.point[CUT]
 
+    @property
+    def work(self) -> set[tuple[Setting, str, str]]:
+        """Its attacks and inversions, named alike at every effort."""
+        config = self.cell.config
+        return {(self.setting, config.training.mode, each.id) for each in (*config.attack, *config.inversion)}
+
 
 def steps_of(suite: Suite, loads: Loads) -> list[Step]:
     steps = []

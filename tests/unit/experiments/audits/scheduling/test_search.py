@@ -63,6 +63,14 @@ def test_a_leak_that_only_full_attacks_find_is_found(search):
     assert {cut for _, cut in standing.open} == {3, 4}
 
 
+def test_work_is_not_repeated_with_less_effort(search, monkeypatch):
+    monkeypatch.setattr("splitaudit.audits.scheduling.efforts.SMALL_MODEL", 0)
+    taken, _ = search(2, 3, quick=True, audit={"cuts": list(CUTS)})
+    short = [(place, step) for place, step in enumerate(taken) if step.effort is SHORT]
+    assert short
+    assert not any(later.work <= step.work for place, step in short for later in taken[place + 1 :])
+
+
 def test_cuts_are_bisected(search):
     taken, _ = search(5, 9, audit={"min_inversion_mse": 0, "max_inversion_ssim": 1})
     assert list(dict.fromkeys(step.setting[1] for step in taken if step.kind == "attack"))[:2] == [3, 5]
