@@ -1,7 +1,7 @@
 """The three sentences that open an audit's report: what leaks, to whom, and what to do."""
 
 from splitaudit.audits.results import UNDEFENDED, AttackScore, AuditResults, CutVerdict
-from splitaudit.audits.settings import AuditSettings
+from splitaudit.audits.settings import HOLDINGS, AuditSettings
 from splitaudit.audits.verdict import exposure, theft
 
 
@@ -30,7 +30,7 @@ def _everywhere(results: AuditResults) -> list[str]:
     least = "at least " * any(each.stopped for each in results.settings)
     counts = {n: "all of them" if n == count else f"{least}{n}" for n in leaks.values()}
     found = ", and ".join(f"in {counts[n]} {leak}" for leak, n in leaks.items() if n)
-    setting, thief = max(thieves, key=lambda pair: pair[1].fidelity, default=(results.deciding, None))
+    setting, thief = max(thieves, key=lambda pair: _threat(pair[1]), default=(results.deciding, None))
     return [
         f"Each of the {count} ways that were tried to divide this model between clients and a server leaks: {found}.",
         _who(setting, thief, exposed=exposed > 0),
@@ -40,7 +40,13 @@ def _everywhere(results: AuditResults) -> list[str]:
 def _thief(setting: CutVerdict, limits: AuditSettings) -> AttackScore | None:
     """The best attack, if theft is past a limit."""
     covered = [each for each in setting.attacks if limits.covers(each.holding) and any(theft(setting, limits))]
-    return max(covered, key=lambda each: each.balanced_fidelity or each.fidelity, default=None)
+    return max(covered, key=_threat, default=None)
+
+
+def _threat(attack: AttackScore) -> tuple[int, int, float]:
+    """Of copies that are as good to the nearest point, the one that needs least data is the worst news."""
+    fidelity = attack.balanced_fidelity or attack.fidelity
+    return int(100 * fidelity), -HOLDINGS.index(attack.holding), fidelity
 
 
 def _leaks(setting: CutVerdict, thief: AttackScore | None, *, exposed: bool) -> str:

@@ -71,7 +71,7 @@ class _Watcher:
                         self._update(folder, **json.loads(latest))
 
     def _update(self, folder: Path, task: str, done: int, total: int) -> None:
-        title = f"{without_sweep_suffix(folder.name)}: {task}"
+        title = without_sweep_suffix(f"{folder.name}: {task}")
         if folder in self._bars and self._bars[folder][0] != task:
             self._progress.remove_task(self._bars.pop(folder)[1])
         if folder not in self._bars:

@@ -262,3 +262,12 @@ def test_the_opening_claims_no_more_than_was_measured(figures, words):
     assert re.search(
         f"{words}.*more --time", " ".join(summary(AuditResults(limits=LIMITS, settings=settings, **fields)))
     )
+
+
+@pytest.mark.parametrize(("copy", "needs"), [(0.9, "no data of its own"), (0.8, "some training images")])
+def test_the_opening_names_the_least_that_the_best_copy_needs(copy, needs):
+    attacks = [attack(0.9), attack(copy).model_copy(update={"holding": "no-data"})]
+    fields = {"config": {}, "rows": [], "outcomes": [], "quick": False, "own": 0}
+    assert (
+        needs in summary(AuditResults(limits=LIMITS, settings=[judge(setting(attacks=attacks), LIMITS)], **fields))[1]
+    )
