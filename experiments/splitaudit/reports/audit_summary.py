@@ -66,9 +66,18 @@ def _without_leaks(setting: CutVerdict, limits: AuditSettings) -> str:
         return "more leaks than you allow"
     if (setting.gain or 0) > limits.max_gain:
         return "your model seems to leak more than you allow, but the audit stopped before it could confirm that"
+    if _has_no_lead(setting) and (fidelity := setting.fidelity[limits.attacker]) is not None:
+        return (
+            f"a copy gives the same answer as your model on {int(100 * fidelity)} of 100 test {setting.noun}, but the "
+            "audit cannot tell your model from one that the same client could train alone"
+        )
     if not (setting.attacks or setting.inversions):
         return "nothing was measured, so anything may leak"
     return "no leak past your limits was found, which does not show that there is none"
+
+
+def _has_no_lead(setting: CutVerdict) -> bool:
+    return bool(setting.gains) and setting.gain is None
 
 
 def _who(setting: CutVerdict, thief: AttackScore | None, *, exposed: bool) -> str:
@@ -106,6 +115,8 @@ def _next_step(results: AuditResults) -> str:
     if nearest.verdict == "undecided":
         if results.stopped_by:
             return f"Run the audit again with more --time, which continues it: {nearest.name} is still open."
+        if limits.limits_gain and _has_no_lead(nearest):
+            return f"Give more test {nearest.noun}, or judge by audit.max_fidelity with audit.max_gain = 1."
         if results.quick:
             return f"Run the audit without --quick, since {nearest.name} may be safe and only that can show it."
         return f"The closest setting is {nearest.name}, which cannot pass until this is settled: {nearest.reasons[0]}."

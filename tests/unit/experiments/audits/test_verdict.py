@@ -264,6 +264,14 @@ def test_the_opening_claims_no_more_than_was_measured(figures, words):
     )
 
 
+def test_the_opening_gives_a_close_copy_even_where_an_outsider_is_as_good():
+    settings = [judge(setting(attacks=[attack(1, 1, 1)]), LIMITS, quick=True)]
+    results = AuditResults(limits=LIMITS, settings=settings, config={}, rows=[], outcomes=[], quick=True, own=0)
+    found, _, next_step = summary(results)
+    assert "on 100 of 100 test images" in found
+    assert "more test images" in next_step
+
+
 @pytest.mark.parametrize(("copy", "needs"), [(0.9, "no data of its own"), (0.8, "some training images")])
 def test_the_opening_names_the_least_that_the_best_copy_needs(copy, needs):
     attacks = [attack(0.9), attack(copy).model_copy(update={"holding": "no-data"})]
