@@ -53,7 +53,7 @@ class GradientMatching(Attack):
 
         # A frozen victim answers in eval mode, where no row's gradient depends on another row. So must the surrogate.
         prepare_server(bench, activations[:1024], self.fit)
-        examples = Examples(len(activations) * classes, pairs, images=len(activations))
+        examples = Examples(len(activations) * classes, pairs, images=len(activations), divisible=True)
         with twice_differentiable(server), without_dropout():
             fit(bench, server.eval(), examples, mismatch, self.fit)
 

@@ -31,7 +31,7 @@ class Examples:
     rows: int  # In one epoch.
     batch: Callable[[Tensor], Batch]  # From row numbers.
     images: int | None = None  # Where several rows come from one image, `min_epochs` counts images.
-    divisible: bool = True  # The loss is a mean over rows, so a batch may go in parts.
+    divisible: bool = False  # The loss is a plain mean over rows, so a batch of large inputs may go in parts.
 
     @classmethod
     def stored(cls, *columns: Tensor) -> "Examples":
@@ -64,7 +64,7 @@ def fit(bench: Workbench, module: nn.Module, examples: Examples, loss: Loss, set
         first, length = (0, head_steps) if step < head_steps else (head_steps, steps - head_steps)
         for parameter in start.body:
             parameter.requires_grad_(step >= head_steps)
-        parts = bench.modality.parts_for(batch_size) if examples.divisible else 1
+        parts = bench.modality.parts_for(len(batch[0])) if examples.divisible else 1
         value = backward_in_parts(fast_loss, batch, parts, head if step < head_steps else list(module.parameters()))
         optimiser.step(rate_factor(settings.schedule, step - first, length, SURROGATE_MILESTONES))
         if step % REPORT_EVERY == 0 or step == steps - 1:
@@ -85,7 +85,7 @@ def fit_classifier(bench: Workbench, module: nn.Module, examples: Examples, sett
     def cross_entropy(module: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(module(inputs).float(), targets, label_smoothing=settings.label_smoothing)
 
-    fit(bench, module.train(), replace(examples, batch=batch), cross_entropy, settings)
+    fit(bench, module.train(), replace(examples, batch=batch, divisible=True), cross_entropy, settings)
 
 
 def prepare_server(bench: Workbench, activations: Tensor, settings: FitSettings, slopes: float | None = None) -> None:

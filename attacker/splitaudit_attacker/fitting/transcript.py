@@ -75,8 +75,7 @@ class Transcript:
 
     def _whole_batches(self, rows: int) -> Examples:
         """BatchNorm in training mode ties the rows of a batch together, so the surrogate must see the same batches."""
-        count = len(self._batches) * rows
-        return Examples(count, lambda numbers: self._batches[int(numbers[0]) // rows], divisible=False)
+        return Examples(len(self._batches) * rows, lambda numbers: self._batches[int(numbers[0]) // rows])
 
     def _rows(self) -> Examples:
         rows = [row for batch in self._batches for row in zip(*batch, strict=True)]

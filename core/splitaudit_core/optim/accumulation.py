@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 
 def backward_in_parts(
     loss: Callable[..., Tensor], batch: Sequence[Tensor], parts: int, parameters: Sequence[Tensor]
 ) -> Tensor:
-    """`loss` is a mean over the rows of its columns. Returns the whole batch's."""
+    """With several parts, `loss` must be a mean over the rows of its columns. Returns the whole batch's."""
+    if parts == 1:
+        (value := loss(*batch)).backward(inputs=parameters)
+        return value.detach()
     values = []
     for part in zip(*(column.tensor_split(parts) for column in batch), strict=True):
-        value = loss(*part) * (len(part[0]) / len(batch[0]))
-        value.backward(inputs=parameters)
+        (value := loss(*part) * (len(part[0]) / len(batch[0]))).backward(inputs=parameters)
         values.append(value.detach())
-    return sum(values[1:], values[0])
+    return torch.stack(values).sum()

@@ -14,6 +14,7 @@ from splitaudit_attacker.fitting.settings import FitSettings
 from splitaudit_attacker.fitting.transcript import PROBE_FIT, PUBLIC_PROBE_FIT, Transcript
 from splitaudit_attacker.synthesis.inputs import InputSource
 from splitaudit_attacker.workbench import Workbench
+from splitaudit_core.data.modality import Modality
 from splitaudit_core.runtime.files import snapshot
 from splitaudit_core.settings import Count, Index, Positive, Switch
 
@@ -64,13 +65,13 @@ class Probe(Attack):
         return min(classes, self.labels or (classes if classes <= ALL_LABELS_UP_TO else SHORTLIST))
 
     def rounds(
-        self, settings: FitSettings, candidates: int, classes: int, inputs: int, earlier: int = 0
+        self, settings: FitSettings, modality: Modality, classes: int, inputs: int, earlier: int = 0
     ) -> dict[int, FitSettings]:
         """Each fit on a frozen server, by the number of inputs that it has: `earlier` ones, and a share of the new."""
-        chooses = self.labels_among(classes) < classes or candidates > 1
+        chooses = self.labels_among(classes) < classes or modality.candidates > 1
         rounds = {earlier + math.ceil(share * inputs): settings for share in (ROUNDS if chooses else (1,))}
         # Rows near a boundary take a closer fit. `max_effort` bounds it, and a given number of steps has none.
-        if candidates > 1 and settings.max_effort:
+        if modality.candidates > 1 and settings.max_effort:
             steps = max(settings.steps, BOUNDARY_ROOT_STEPS * math.isqrt(earlier + inputs))
             rounds[earlier + inputs] = settings.model_copy(update={"steps": steps})
         return rounds
@@ -114,7 +115,7 @@ class Probe(Attack):
         """With `informed`, the surrogate has a start already."""
         evidence, earlier, images = collector.evidence, len(collector.evidence), collector.remaining
         learner = Learner(bench, evidence, self.jacobian_weight, self.temperature)
-        rounds = self.rounds(self.fit_for(bench), collector.candidates, bench.architecture.classes, images, earlier)
+        rounds = self.rounds(self.fit_for(bench), bench.modality, bench.architecture.classes, images, earlier)
         for asked, settings in rounds.items():
             collector.collect(asked - len(evidence), informed=informed)
             if not informed:

@@ -8,17 +8,11 @@ from torch import Tensor
 from splitaudit_attacker.attacks.probe.evidence import Evidence
 from splitaudit_attacker.synthesis.inputs import InputSource
 from splitaudit_attacker.workbench import Workbench
-from splitaudit_core.data.modality import Modality
 from splitaudit_core.runtime.dropout import without_dropout
 
 # A row takes eight times the memory while it is being read, so a batch is a small part of what can be stored.
 READOUT_SHARE, MIN_BATCH = 64, 16
 CANDIDATE_EFFORT = 2**27  # The most numbers, in all, in the inputs that it chooses among.
-
-
-def candidates_for(modality: Modality, inputs: int) -> int:
-    """To make for each of the inputs that it asks about."""
-    return max(1, min(modality.candidates, CANDIDATE_EFFORT // (inputs * math.prod(modality.shape))))
 
 
 class Collector:
@@ -32,8 +26,9 @@ class Collector:
         self.images = min(self.affordable, max(1, room))
         self.largest_batch = min(bench.oracle.batch_size, max(MIN_BATCH, room // READOUT_SHARE))
         self.evidence = Evidence(self.images, labels, self.shape, self._classes, bench.compute.device)
-        self.candidates = candidates_for(bench.modality, self.images)
-        self.source = InputSource(bench, self.images * self.candidates, synthesis_steps)
+        affordable = CANDIDATE_EFFORT // (self.images * math.prod(bench.modality.shape))
+        self._candidates = max(1, min(bench.modality.candidates, affordable))
+        self.source = InputSource(bench, self.images * self._candidates, synthesis_steps)
 
     @property
     def remaining(self) -> int:
@@ -46,7 +41,7 @@ class Collector:
         batch = math.ceil(images / math.ceil(images / self.largest_batch)) if images else 1
         for done in self._bench.metrics.track("reading predictions", images, batch):
             rows = min(batch, images - done)
-            near_boundary = informed and self.candidates > 1
+            near_boundary = informed and self._candidates > 1
             self.ask(self._near_boundary(rows) if near_boundary else self.source.activations(rows), informed=informed)
 
     def ask(self, activations: Tensor, *, informed: bool = False) -> tuple[Tensor, Tensor]:
@@ -77,7 +72,7 @@ class Collector:
 
     def _near_boundary(self, rows: int) -> Tensor:
         """Of several candidates for each row, those that the surrogate is least sure of, where copies disagree."""
-        candidates = torch.cat([self.source.activations(rows) for _ in range(self.candidates)])
+        candidates = torch.cat([self.source.activations(rows) for _ in range(self._candidates)])
         first, second = self._logits(candidates).topk(2).values.T
         return candidates[(first - second).argsort()[:rows]]
 

@@ -17,7 +17,6 @@ from splitaudit_attacker.attacks import Attack
 from splitaudit_attacker.attacks.craft import Craft
 from splitaudit_attacker.attacks.gm import GradientMatching
 from splitaudit_attacker.attacks.probe.attack import Probe
-from splitaudit_attacker.attacks.probe.collector import candidates_for
 from splitaudit_attacker.attacks.train import MIN_VIEWS, Naive
 from splitaudit_attacker.fitting.settings import FitSettings
 from splitaudit_attacker.synthesis.inputs import synthesis_steps_for
@@ -113,7 +112,7 @@ class Loads:
             return asking + Load(FORWARD * rows * cut.client_macs) + _fit(fit, rows, cut, order=SECOND_ORDER)
         rows = max(1, queries // attack.labels_among(classes))
         steps = 0 if attack.samples or attack.data else synthesis_steps_for(rows, modality)
-        fits = attack.rounds(fit, candidates_for(modality, rows), classes, rows)
+        fits = attack.rounds(fit, modality, classes, rows)
         made = Load(FORWARD * rows * (1 + 2 * steps) * cut.client_macs)
         return sum((_fit(each, asked, cut, order=SECOND_ORDER) for asked, each in fits.items()), asking + made)
 
