@@ -116,6 +116,12 @@ class CutVerdict(Caveated):
         """A short outsider can make a gain too high, but a low one must not look final."""
         return self.stopped and not (self.short_outsider and (self.gain or 0) > limits.max_gain)
 
+    def fidelity_without_gain(self, limits: AuditSettings) -> float | None:
+        """The best copy's, where the victim's lead over the outsider is too small to give a gain."""
+        if not self.gains or self.gain is not None:
+            return None
+        return self.fidelity[limits.attacker] if self.balanced_fidelity is None else self.balanced_fidelity
+
     @property
     def gains(self) -> list[Gain]:
         return [gain for attack in self.attacks for gain in attack.gains]

@@ -95,13 +95,15 @@ class Audit:
 
     def _announce(self, batches: Sequence[Batch], standing: Standing) -> None:
         steps = self._search.needed(standing)
-        left, needed = min(seconds_left(), self._estimator.seconds(steps)), {step.setting for step in steps}
+        left, needed = self._estimator.seconds(steps), {step.setting for step in steps}
         known = sum(each not in standing.open or each not in needed for each in self._suite.judged)
         elapsed, total = timedelta(seconds=round(time.monotonic() - self._started)), len(self._suite.judged)
         if known == total:
             state = f"Every setting is judged, and the other figures take about {in_words(left)}."
         else:
             state = f"{known} of {total} settings are judged, and the rest takes about {in_words(left)} at most."
+        if seconds_left() < left:
+            state += f" The audit stops within {in_words(seconds_left())}."
         work = "; ".join(map(described, batches))
         print(f"[{elapsed}] {state} Now {batches[0][0].effort.title}: {work}.", file=sys.stderr)
 

@@ -1,8 +1,12 @@
 """The three sentences that open an audit's report: what leaks, to whom, and what to do."""
 
+from collections.abc import Sequence
+
 from splitaudit.audits.results import UNDEFENDED, AttackScore, AuditResults, CutVerdict
 from splitaudit.audits.settings import HOLDINGS, AuditSettings
 from splitaudit.audits.verdict import exposure, theft
+
+NEARLY = 0.01  # In fidelity.
 
 
 def summary(results: AuditResults) -> list[str]:
@@ -13,7 +17,7 @@ def summary(results: AuditResults) -> list[str]:
     layers = "layer" if setting.server_layers == 1 else f"{setting.server_layers} layers"
     defended = "no defence" if setting.defences == UNDEFENDED else f"the defence {setting.defences}"
     opening = "With" if results.own is not None or len(results.settings) == 1 else "At best, with"
-    found = _leaks(setting, thief, exposed=exposed) or _without_leaks(setting, limits)
+    found = _leaks(setting, thief, limits, exposed=exposed) or _without_leaks(setting, limits)
     return [
         f"{opening} the last {layers} on the server and {defended}, {found}.",
         _who(setting, thief, exposed=exposed),
@@ -30,7 +34,10 @@ def _everywhere(results: AuditResults) -> list[str]:
     least = "at least " * any(each.stopped for each in results.settings)
     counts = {n: "all of them" if n == count else f"{least}{n}" for n in leaks.values()}
     found = ", and ".join(f"in {counts[n]} {leak}" for leak, n in leaks.items() if n)
-    setting, thief = max(thieves, key=lambda pair: _threat(pair[1]), default=(results.deciding, None))
+    if not thieves and (copied := _copy_without_gain(results.settings, limits)):
+        found += f", and {copied}"
+    thief = _worst([each for _, each in thieves])
+    setting = next((each for each, its_thief in thieves if its_thief is thief), results.deciding)
     return [
         f"Each of the {count} ways that were tried to divide this model between clients and a server leaks: {found}.",
         _who(setting, thief, exposed=exposed > 0),
@@ -38,24 +45,28 @@ def _everywhere(results: AuditResults) -> list[str]:
 
 
 def _thief(setting: CutVerdict, limits: AuditSettings) -> AttackScore | None:
-    """The best attack, if theft is past a limit."""
+    """The attack to name, if theft is past a limit."""
     covered = [each for each in setting.attacks if limits.covers(each.holding) and any(theft(setting, limits))]
-    return max(covered, key=_threat, default=None)
+    return _worst(covered)
 
 
-def _threat(attack: AttackScore) -> tuple[int, int, float]:
-    """Of copies that are as good to the nearest point, the one that needs least data is the worst news."""
-    fidelity = attack.balanced_fidelity or attack.fidelity
-    return int(100 * fidelity), -HOLDINGS.index(attack.holding), fidelity
+def _worst(attacks: Sequence[AttackScore]) -> AttackScore | None:
+    """Of the copies that are nearly the best, the one that needs least data."""
+
+    def fidelity(attack: AttackScore) -> float:
+        return attack.balanced_fidelity or attack.fidelity
+
+    best = max(map(fidelity, attacks), default=0)
+    near = [each for each in attacks if fidelity(each) >= best - NEARLY]
+    return max(near, key=lambda each: (-HOLDINGS.index(each.holding), fidelity(each)), default=None)
 
 
-def _leaks(setting: CutVerdict, thief: AttackScore | None, *, exposed: bool) -> str:
+def _leaks(setting: CutVerdict, thief: AttackScore | None, limits: AuditSettings, *, exposed: bool) -> str:
     leaks = [f"the clients' {setting.noun} can be rebuilt from what they send"] * exposed
     if thief:
-        share = f"{'at least ' * (setting.stopped and thief.fidelity < 1)}{int(100 * thief.fidelity)} of 100"
-        leaks.append(
-            f"your model can be copied: the copy gives the same answer as yours on {share} test {setting.noun}"
-        )
+        leaks.append(f"your model can be copied: {_agreement(setting, thief.fidelity, 'the copy')}")
+    elif exposed and (copied := _copy_without_gain([setting], limits)):
+        leaks.append(copied)
     return ", and ".join(leaks)
 
 
@@ -66,18 +77,25 @@ def _without_leaks(setting: CutVerdict, limits: AuditSettings) -> str:
         return "more leaks than you allow"
     if (setting.gain or 0) > limits.max_gain:
         return "your model seems to leak more than you allow, but the audit stopped before it could confirm that"
-    if _has_no_lead(setting) and (fidelity := setting.fidelity[limits.attacker]) is not None:
-        return (
-            f"a copy gives the same answer as your model on {int(100 * fidelity)} of 100 test {setting.noun}, but the "
-            "audit cannot tell your model from one that the same client could train alone"
-        )
+    if copied := _copy_without_gain([setting], limits):
+        return copied
     if not (setting.attacks or setting.inversions):
         return "nothing was measured, so anything may leak"
     return "no leak past your limits was found, which does not show that there is none"
 
 
-def _has_no_lead(setting: CutVerdict) -> bool:
-    return bool(setting.gains) and setting.gain is None
+def _copy_without_gain(settings: Sequence[CutVerdict], limits: AuditSettings) -> str:
+    """No limit is passed, but a reader would not want a close copy to go unmentioned."""
+    copies = [(share, each) for each in settings if (share := each.fidelity_without_gain(limits)) is not None]
+    if not copies:
+        return ""
+    share, setting = max(copies, key=lambda pair: pair[0])
+    return f"{_agreement(setting, share, 'a copy')}, though a model trained without joining may do as well"
+
+
+def _agreement(setting: CutVerdict, share: float, copy: str) -> str:
+    least = "at least " * (setting.stopped and share < 1)
+    return f"{copy} gives the same answer as your model on {least}{int(100 * share)} of 100 test {setting.noun}"
 
 
 def _who(setting: CutVerdict, thief: AttackScore | None, *, exposed: bool) -> str:
@@ -106,6 +124,7 @@ def _tried(setting: CutVerdict) -> str:
 
 def _next_step(results: AuditResults) -> str:
     nearest, limits = results.closest, results.limits
+    no_lead = limits.limits_gain and nearest.fidelity_without_gain(limits) is not None
     if results.deciding.verdict == "meets the limits" and results.own is not None:
         return "You can keep this setting."
     if nearest.verdict == "meets the limits":
@@ -115,13 +134,13 @@ def _next_step(results: AuditResults) -> str:
     if nearest.verdict == "undecided":
         if results.stopped_by:
             return f"Run the audit again with more --time, which continues it: {nearest.name} is still open."
-        if limits.limits_gain and _has_no_lead(nearest):
-            return f"Give more test {nearest.noun}, or judge by audit.max_fidelity with audit.max_gain = 1."
         if results.quick:
-            return f"Run the audit without --quick, since {nearest.name} may be safe and only that can show it."
+            more = f"with more test {nearest.noun} and " * no_lead
+            return f"Run the audit {more}without --quick, since {nearest.name} may be safe and only that can show it."
         return f"The closest setting is {nearest.name}, which cannot pass until this is settled: {nearest.reasons[0]}."
     lacks = ["keep the model from being copied"] * any(theft(nearest, limits))
     lacks += [f"hide the {nearest.noun}"] * any(exposure(nearest, limits))
+    lacks += ["show that a copy gains little over an outsider"] * (no_lead and not any(theft(nearest, limits)))
     lacks += ["withstand the attacks that did not run"] * (nearest.stopped and len(lacks) < 2)
     return (
         "Give this model only to parties that you trust, or add a defence to the config and audit again: the closest "

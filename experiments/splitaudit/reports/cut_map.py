@@ -5,6 +5,8 @@ from splitaudit.audits.settings import AuditSettings
 from splitaudit.audits.verdict import exposure, theft
 from splitaudit.reports.page import Bar, CutRow
 
+UNMEASURED = "not measured"
+
 
 def cut_maps(results: AuditResults) -> dict[str, list[CutRow]]:
     """For each choice of defences, the cuts from the model's input to its output."""
@@ -16,17 +18,19 @@ def cut_maps(results: AuditResults) -> dict[str, list[CutRow]]:
     return maps
 
 
-def _stolen(setting: CutVerdict, limits: AuditSettings) -> Bar | None:
+def _stolen(setting: CutVerdict, limits: AuditSettings) -> Bar | str:
+    if (fidelity := setting.fidelity_without_gain(limits)) is not None:
+        return f"a copy agrees on {int(100 * fidelity)}%, and so may an outsider"
     if setting.gain is None:
-        return None
+        return UNMEASURED
     return Bar(setting.gain, limits.max_gain, any(theft(setting, limits)), setting.gain_is_bound(limits))
 
 
-def _seen(setting: CutVerdict, limits: AuditSettings) -> Bar | None:
+def _seen(setting: CutVerdict, limits: AuditSettings) -> Bar | str:
     """The share of a guess's error that the best inversion removes, in the whole input or in one column."""
     inversions = [each for each in setting.inversions if each.mean_image.mse]
     if not inversions:
-        return None
+        return UNMEASURED
     best = min(inversions, key=lambda each: each.mse / each.mean_image.mse)
     left = min([best.mse / best.mean_image.mse, *(column.share_left for column in setting.columns)])
     limit = 1 - limits.least_column_share(best.mean_image.mse)

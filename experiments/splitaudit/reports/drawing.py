@@ -67,14 +67,16 @@ def draw(chart: Chart) -> bytes:
 
 
 def _label_points(plot: Axes, chart: Chart) -> None:
-    """A label that would cover an earlier one is left out."""
+    """A label that would cover an earlier one is left out, so each has its line's colour."""
     if not chart.labels:
         return
     plot.margins(0.12)
     plot.figure.draw_without_rendering()  # type: ignore[union-attr]
     taken: list[Bbox] = []
+    colours = {(x, y): f"C{line}" for line, points in enumerate(chart.lines.values()) for x, y, _ in points}
     for place, label in chart.labels.items():
         text = plot.annotate(label, place, xytext=(4, 4), textcoords="offset points", fontsize=9, in_layout=False)
+        text.set_color(colours[place])
         if (box := text.get_window_extent()).count_overlaps(taken):
             text.remove()
         else:

@@ -22,6 +22,8 @@ TERMS = {
     "Floor": "the same for an attacker that sends the server nothing, and so cannot be stopped by it",
     "Inversion MSE, SSIM": "the error of the server's rebuilt inputs, and their likeness to the real ones from 0 to 1",
     "Victim": "the accuracy of your own model",
+    "Cost": "the points of that accuracy that the defences take away",
+    "Bytes a step, Client compute": "what a client sends and receives for one batch, and its share of the arithmetic",
 }
 BOUNDS = "≥ and ≤ mark a setting whose attacks stopped early, and might have gone further. A blank was not measured."
 SHORT_OUTSIDER = "The outsider had only a short training, so a full audit may find a lower gain."
@@ -190,7 +192,7 @@ def _by_queries(results: AuditResults) -> Chart:
                 best |= {} if each.measured_at else {each.queries: max(each.fidelity, best.get(each.queries, 0))}
         if best:
             lines[f"N={setting.server_layers}"] = [(queries, 100 * best[queries], 0) for queries in sorted(best)]
-    titles = "Fidelity against queries: Probe-ME with no data", "queries", "fidelity, %"
+    titles = "Fidelity against queries, for a client with no data", "queries", "fidelity, %"
     return Chart("fidelity-by-queries", *titles, lines, y_limit=_fidelity_limit(results))
 
 

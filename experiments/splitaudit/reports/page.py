@@ -116,8 +116,8 @@ class CutRow:
     name: str
     layer: str  # The server's first.
     verdict: str
-    stolen: Bar | None
-    seen: Bar | None
+    stolen: Bar | str  # The text says why there is no bar.
+    seen: Bar | str
 
 
 @dataclass

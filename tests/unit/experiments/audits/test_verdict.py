@@ -17,6 +17,7 @@ from splitaudit.audits.verdict import judge
 from splitaudit.evaluation.caveats import Caveat
 from splitaudit.evaluation.results import Likeness
 from splitaudit.reports.audit_summary import summary
+from splitaudit.reports.cut_map import cut_maps
 from splitaudit.reports.of_audit import audit_page
 from splitaudit_core.tasks.classification import Classification
 
@@ -264,12 +265,14 @@ def test_the_opening_claims_no_more_than_was_measured(figures, words):
     )
 
 
-def test_the_opening_gives_a_close_copy_even_where_an_outsider_is_as_good():
-    settings = [judge(setting(attacks=[attack(1, 1, 1)]), LIMITS, quick=True)]
-    results = AuditResults(limits=LIMITS, settings=settings, config={}, rows=[], outcomes=[], quick=True, own=0)
+@pytest.mark.parametrize(("mse", "own"), [(0.05, 0), (0.001, 0), (0.001, None)])
+def test_the_report_gives_a_close_copy_even_where_an_outsider_is_as_good(mse, own):
+    settings = [judge(setting(attacks=[attack(1, 1, 1)], inversions=[inversion(mse)]), LIMITS, quick=True)] * 2
+    results = AuditResults(limits=LIMITS, settings=settings, config={}, rows=[], outcomes=[], quick=True, own=own)
     found, _, next_step = summary(results)
     assert "on 100 of 100 test images" in found
-    assert "more test images" in next_step
+    assert re.search("more test images and without --quick|gains little over an outsider", next_step)
+    assert "100%" in cut_maps(results)["No defence"][0].stolen
 
 
 @pytest.mark.parametrize(("copy", "needs"), [(0.9, "no data of its own"), (0.8, "some training images")])
