@@ -18,7 +18,8 @@ def with_implied(settings: Sequence[CutVerdict], limits: AuditSettings) -> list[
     for setting in settings:
         cut = setting.server_layers
         if setting.defences == UNDEFENDED:
-            setting = _with_theft(setting, [each for each in plain if each.server_layers > cut], limits)
+            deeper = [each for each in plain if each.server_layers > cut]
+            setting = _with_floor(_with_theft(setting, deeper, limits), deeper)
             shallower = (each for each in plain if each.server_layers < cut)
             setting = _with_exposure(setting, sorted(shallower, key=lambda each: -each.server_layers), limits)
         found.append(setting)
@@ -40,6 +41,14 @@ def _with_theft(setting: CutVerdict, deeper: Sequence[CutVerdict], limits: Audit
         "balanced_fidelity": best.balanced_fidelity and max(setting.balanced_fidelity or 0, best.balanced_fidelity),
     }
     return setting.model_copy(update=update | _shared(setting, source))
+
+
+def _with_floor(setting: CutVerdict, deeper: Sequence[CutVerdict]) -> CutVerdict:
+    """A cut whose fit was stopped early must not look better protected than a deeper one."""
+    if setting.floor is None or all(each.effort is None for each in setting.attacks if each.role == "floor"):
+        return setting
+    floor = max(each.floor or 0 for each in (setting, *deeper))
+    return setting.model_copy(update={"floor": floor})
 
 
 def _with_exposure(setting: CutVerdict, nearest_first: Sequence[CutVerdict], limits: AuditSettings) -> CutVerdict:

@@ -20,7 +20,7 @@ def cut_maps(results: AuditResults) -> dict[str, list[CutRow]]:
 
 def _stolen(setting: CutVerdict, limits: AuditSettings) -> Bar | str:
     if (fidelity := setting.fidelity_without_gain(limits)) is not None:
-        return f"a copy agrees on {int(100 * fidelity)}%, and so may an outsider"
+        return f"{int(100 * fidelity)}% alike, lead too small to tell"
     if setting.gain is None:
         return UNMEASURED
     return Bar(setting.gain, limits.max_gain, any(theft(setting, limits)), setting.gain_is_bound(limits))

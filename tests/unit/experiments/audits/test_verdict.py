@@ -209,6 +209,13 @@ def test_a_cut_shows_no_less_theft_than_a_deeper_one():
     assert own.gain == deeper.gain
 
 
+@pytest.mark.parametrize(("effort", "shown"), [("brief", 0.7), (None, 0.4)])
+def test_a_floor_that_was_stopped_early_is_no_lower_than_a_deeper_cuts(effort, shown):
+    floor = attack(name="train", role="floor").model_copy(update={"effort": effort})
+    settings = [setting(server_layers=2, attacks=[floor], floor=0.4), setting(floor=0.7)]
+    assert [each.floor for each in with_implied(settings, LIMITS)] == [shown, 0.7]
+
+
 def test_nothing_carries_over_under_a_defence_and_safety_never_does():
     safe = [setting(server_layers=2, attacks=[], inversions=[]), setting()]
     for settings in (three_cuts("guard"), safe):
