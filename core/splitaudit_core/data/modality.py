@@ -44,11 +44,15 @@ class Modality(Settings, ABC):
     @property
     def rows_at_once(self) -> int:
         """For a pass whose batch is free to choose. Large inputs go faster, and in less memory, a few at a time."""
-        return min(MOST_AT_ONCE, max(FEWEST_AT_ONCE, NUMBERS_AT_ONCE // math.prod(self.shape)))
+        return min(MOST_AT_ONCE, self._rows_that_fit)
 
     def parts_for(self, rows: int, size: int = 1) -> int:
         """To go through a training batch in, where a network takes `size` times the usual memory for each row."""
-        return math.ceil(size * rows / max(FEWEST_AT_ONCE, NUMBERS_AT_ONCE // math.prod(self.shape)))
+        return math.ceil(size * rows / self._rows_that_fit)
+
+    @property
+    def _rows_that_fit(self) -> int:
+        return max(FEWEST_AT_ONCE, NUMBERS_AT_ONCE // math.prod(self.shape))
 
     # Normalisation
 

@@ -31,7 +31,7 @@ def _with_theft(setting: CutVerdict, deeper: Sequence[CutVerdict], limits: Audit
     found = [(each, source) for source in deeper for each in source.attacks if each.decisive and each.mode == "frozen"]
     if not found:
         return setting
-    best, source = max(found, key=lambda pair: pair[0].balanced_fidelity or pair[0].fidelity)
+    best, source = max(found, key=lambda pair: pair[0].judged_fidelity)
     if is_stolen(setting, limits) and best.fidelity <= (setting.fidelity[limits.attacker] or 0):
         return setting
     holdings = HOLDINGS[HOLDINGS.index(best.holding) :]

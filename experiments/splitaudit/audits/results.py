@@ -44,6 +44,10 @@ class AttackScore(BaseModel):
     measured_at: int | None = None  # Where it ran at another cut, whose answers this one's client can also get.
 
     @property
+    def judged_fidelity(self) -> float:
+        return self.balanced_fidelity or self.fidelity
+
+    @property
     def fidelity_gain(self) -> float | None:
         """On balanced fidelity where there is one, since that comes last."""
         return next((gain.value for gain in reversed(self.gains) if gain.measure.endswith("fidelity")), None)
@@ -116,11 +120,13 @@ class CutVerdict(Caveated):
         """A short outsider can make a gain too high, but a low one must not look final."""
         return self.stopped and not (self.short_outsider and (self.gain or 0) > limits.max_gain)
 
+    def judged_fidelity(self, limits: AuditSettings) -> float | None:
+        """With lopsided classes, naming the common one may score well, and copies nothing."""
+        return self.fidelity[limits.attacker] if self.balanced_fidelity is None else self.balanced_fidelity
+
     def fidelity_without_gain(self, limits: AuditSettings) -> float | None:
         """The best copy's, where the victim's lead over the outsider is too small to give a gain."""
-        if not self.gains or self.gain is not None:
-            return None
-        return self.fidelity[limits.attacker] if self.balanced_fidelity is None else self.balanced_fidelity
+        return self.judged_fidelity(limits) if self.gains and self.gain is None else None
 
     @property
     def gains(self) -> list[Gain]:

@@ -38,9 +38,7 @@ def theft(setting: CutVerdict, limits: AuditSettings) -> Iterator[str]:
         worst = next(gain for gain in setting.gains if gain.value == setting.gain)
         place = next(_elsewhere(each.measured_at) for each in setting.attacks if worst in each.gains)
         yield f"a copy has a gain of {at_least}{setting.gain:.2f} ({_compared(worst)}{place})"
-    # With lopsided classes, naming the common one may pass the limit, and copies nothing.
-    balanced = setting.balanced_fidelity
-    fidelity = setting.fidelity[limits.attacker] if balanced is None else balanced
+    fidelity, balanced = setting.judged_fidelity(limits), setting.balanced_fidelity
     if fidelity is not None and limits.max_fidelity is not None and fidelity > limits.max_fidelity:
         yield f"the model is copied at {fidelity:.1%} {'' if balanced is None else 'balanced '}fidelity"
 

@@ -52,13 +52,9 @@ def _thief(setting: CutVerdict, limits: AuditSettings) -> AttackScore | None:
 
 def _worst(attacks: Sequence[AttackScore]) -> AttackScore | None:
     """Of the copies that are nearly the best, the one that needs least data."""
-
-    def fidelity(attack: AttackScore) -> float:
-        return attack.balanced_fidelity or attack.fidelity
-
-    best = max(map(fidelity, attacks), default=0)
-    near = [each for each in attacks if fidelity(each) >= best - NEARLY]
-    return max(near, key=lambda each: (-HOLDINGS.index(each.holding), fidelity(each)), default=None)
+    best = max((each.judged_fidelity for each in attacks), default=0)
+    near = [each for each in attacks if each.judged_fidelity >= best - NEARLY]
+    return max(near, key=lambda each: (-HOLDINGS.index(each.holding), each.judged_fidelity), default=None)
 
 
 def _leaks(setting: CutVerdict, thief: AttackScore | None, limits: AuditSettings, *, exposed: bool) -> str:
