@@ -28,7 +28,7 @@ def summary(results: AuditResults) -> list[str]:
 def _everywhere(results: AuditResults) -> list[str]:
     """Where every setting is unsafe, though perhaps not all in the same way."""
     limits, noun, count = results.limits, results.deciding.noun, len(results.settings)
-    thieves = [(each, thief) for each in results.settings if (thief := _thief(each, limits))]
+    thieves = [thief for each in results.settings if (thief := _thief(each, limits))]
     exposed = sum(any(exposure(each, limits)) for each in results.settings)
     leaks = {"your model can be copied": len(thieves), f"the clients' {noun} can be rebuilt": exposed}
     least = "at least " * any(each.stopped for each in results.settings)
@@ -36,11 +36,9 @@ def _everywhere(results: AuditResults) -> list[str]:
     found = ", and ".join(f"in {counts[n]} {leak}" for leak, n in leaks.items() if n)
     if not thieves and (copied := _copy_without_gain(results.settings, limits)):
         found += f", and {copied}"
-    thief = _worst([each for _, each in thieves])
-    setting = next((each for each, its_thief in thieves if its_thief is thief), results.deciding)
     return [
         f"Each of the {count} ways that were tried to divide this model between clients and a server leaks: {found}.",
-        _who(setting, thief, exposed=exposed > 0),
+        _who(results.deciding, _worst(thieves), exposed=exposed > 0),
     ]
 
 
