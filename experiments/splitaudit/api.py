@@ -85,21 +85,22 @@ def audit(
     """Attack a model at its cuts and under its defences, and judge each setting against the limits in [audit].
 
     `time`, such as "30m", bounds the whole audit. A `quick` one has ten minutes by default, and can show that a cut is
-    unsafe, never that it is safe. `ray` and `gpus` are as for `sweep`.
+    unsafe, never that it is safe. If the config has no defence and no cut passes, a full one looks for the cheapest
+    defence that does, and writes it into `out` as a config with its weights. `ray` and `gpus` are as for `sweep`.
     After Ctrl-C, `out` has a report of what is known.
     """
     started = monotonic()
     _warm_up_unless_done(folder := folder_path(out).absolute())
-    from splitaudit.audits.runner import Audit
+    from splitaudit.audits.runner import Audit, Launcher
     from splitaudit.audits.scheduling.clock import allowed_seconds
+    from splitaudit.audits.whole import run_audit
     from splitaudit.config.loading import ConfigTables
     from splitaudit.runs.deadline import time_limit
 
     allowed = allowed_seconds(time, quick=quick) or math.inf
     with time_limit(allowed - REPORT_SECONDS - (monotonic() - started)):
-        results = Audit(ConfigTables.read(config, overrides), folder, quick=quick).run(
-            lambda work: work.run(ray, gpus, progress=progress), side_by_side=ray is not None, progress=progress
-        )
+        launcher = Launcher(folder, ray, gpus, progress)
+        results = run_audit(Audit(ConfigTables.read(config, overrides), launcher, quick=quick))
     _published(results, folder)
     if results.stopped_by == "interrupt":
         print(f"The audit was interrupted. What is known so far: {folder / 'report.html'}", file=sys.stderr)
@@ -111,13 +112,13 @@ def plan_audit(
     config: "ConfigSource", *, quick: bool = False, time: str | timedelta | None = None, overrides: Iterable[str] = ()
 ) -> "AuditPlan":
     """What `audit` would do in a new folder, and about how long that would take. It runs nothing."""
-    from splitaudit.audits.runner import Audit
+    from splitaudit.audits.runner import Audit, Launcher
     from splitaudit.audits.scheduling.clock import allowed_seconds
     from splitaudit.config.loading import ConfigTables
 
     allowed = allowed_seconds(time, quick=quick)
     with TemporaryDirectory() as unused:
-        return Audit(ConfigTables.read(config, overrides), Path(unused), quick=quick).plan(allowed)
+        return Audit(ConfigTables.read(config, overrides), Launcher(Path(unused)), quick=quick).plan(allowed)
 
 
 def sweep(

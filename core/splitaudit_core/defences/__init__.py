@@ -9,6 +9,8 @@ from pydantic import Field, SerializeAsAny
 
 from splitaudit_core.defences.answers import GradientClipping, GradientNoise, GradientQuantisation, QueryBudget
 from splitaudit_core.defences.base import Defence
+from splitaudit_core.defences.contrast import ContrastNormalisation
+from splitaudit_core.defences.decoy import Decoy
 from splitaudit_core.defences.guard import Guard
 from splitaudit_core.defences.penalties import L1, DistanceCorrelation
 from splitaudit_core.defences.perturbations import Dropout, LaplaceNoise, TopK
@@ -19,6 +21,7 @@ BuiltIn = Annotated[
     L1
     | Ressfl
     | Bottleneck
+    | ContrastNormalisation
     | LaplaceNoise
     | Dropout
     | TopK
@@ -28,6 +31,7 @@ BuiltIn = Annotated[
     | GradientClipping
     | GradientQuantisation
     | QueryBudget
+    | Decoy
     | Guard,
     Field(discriminator="name"),
 ]

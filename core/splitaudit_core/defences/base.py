@@ -45,8 +45,10 @@ class Defence(Settings):
     torch's functions draw without being given a generator.
     """
 
-    on_client: ClassVar[bool] = False  # It changes the client half, so the victim must be trained under it.
+    on_client: ClassVar[bool] = False  # It changes the client half.
     on_server: ClassVar[bool] = False  # It changes what the server answers.
+    needs_training: ClassVar[bool] = False  # It is part of the model, so the victim must be trained under it.
+    has_decoy: ClassVar[bool] = False  # No answer depends on the server's real layers.
     per_client: ClassVar[bool] = False  # It limits each client on its own, so colluders get further than one.
 
     name: str
@@ -56,8 +58,10 @@ class Defence(Settings):
         def overrides(*hooks: str) -> bool:
             return any(getattr(cls, hook) is not getattr(Defence, hook) for hook in hooks)
 
-        cls.on_client |= overrides("layers", "layers_for", "penalty", "client_part")
-        cls.on_server |= overrides("answer", "server_part", "query_limit")
+        cls.on_client |= overrides("input_layer", "layers", "layers_for", "penalty", "client_part")
+        cls.has_decoy |= overrides("decoy_for")
+        cls.on_server |= cls.has_decoy or overrides("answer", "server_part", "query_limit")
+        cls.needs_training |= cls.on_client or cls.has_decoy
 
     @property
     def label(self) -> str:
@@ -71,6 +75,10 @@ class Defence(Settings):
     def check(self, training: TrainingSettings) -> None:
         """Raise ValueError if it cannot work with these settings."""
 
+    def input_layer(self, modality: Modality) -> nn.Module | None:
+        """A layer to begin the client half. It must keep the shape of the inputs."""
+        return None
+
     def layers(self, shape: tuple[int, ...]) -> Layers | None:
         """A layer to end the client half, and perhaps one to begin the server's. `shape` is that of one activation."""
         return None
@@ -78,6 +86,14 @@ class Defence(Settings):
     def layers_for(self, shape: tuple[int, ...], modality: Modality) -> Layers | None:
         """In place of `layers`, where they depend on the kind of data."""
         return self.layers(shape)
+
+    def decoy_for(self, shape: tuple[int, ...], modality: Modality, classes: int) -> nn.Module:
+        """Layers from activations to logits, which the server trains beside its real ones and answers with."""
+        raise NotImplementedError
+
+    def answered_epochs(self, epochs: int) -> int:
+        """For a decoy: the epochs of a training that it serves. Then answers are zero, and the client half is fixed."""
+        return epochs
 
     def penalty(self, client: nn.Module, pixels: Tensor, activations: Tensor) -> Tensor | None:
         """A term that each honest client adds to its loss.
@@ -126,6 +142,10 @@ class Detector(Defence):
 def screening_of(defences: Iterable[Defence]) -> Screening | None:
     """A config has at most one detector."""
     return next((defence.screening for defence in defences if defence.screening), None)
+
+
+def answered_epochs(defences: Iterable[Defence], epochs: int) -> int:
+    return next((defence.answered_epochs(epochs) for defence in defences if defence.has_decoy), epochs)
 
 
 @dataclass

@@ -103,12 +103,16 @@ def _cut(model: nn.Module, architecture: Architecture, compute: Compute | None, 
     halves = split(
         compute.place(model) if compute else model, architecture.server_layers + EXTRA_LAYERS.get(variant, 0)
     )
-    add_defences(halves, architecture.defences, architecture.modality)
+    add_defences(halves, architecture.defences, architecture.modality, architecture.classes)
     halves.cut_format(architecture.modality.shape)
     return halves
 
 
-def add_defences(model: SplitModel, defences: Sequence[Defence], modality: Modality) -> None:
-    for defence in defences:
-        if defence.on_client and (layers := defence.layers_for(model.cut_format(modality.shape).shape, modality)):
+def add_defences(model: SplitModel, defences: Sequence[Defence], modality: Modality, classes: int) -> None:
+    for defence in (each for each in defences if each.on_client):
+        if (first := defence.input_layer(modality)) is not None:
+            model.prepend(defence.label, first)
+        if layers := defence.layers_for(model.cut_format(modality.shape).shape, modality):
             model.insert(defence.label, *layers)
+    for defence in (each for each in defences if each.has_decoy):
+        model.add_decoy(defence.decoy_for(model.cut_format(modality.shape).shape, modality, classes))

@@ -1,8 +1,8 @@
 """The attacks and inversions of an audit."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 from splitaudit.audits.results import Role
@@ -77,6 +77,16 @@ def _all_entries(
     yield entry("floor", "train", "floor", **held)
     if settings.attacker == "training-images":  # With no labelled image, an outsider has nothing to train on.
         yield entry("outsider", "naive", "outsider", **held)
+
+
+def against_decoy(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """An attack that only fits the answers can at best copy the decoy, which is where `adaptive` starts."""
+    for entry in entries:
+        if entry.role == "attack" and entry.table["name"] == "probe":
+            renamed = {"name": "adaptive", "id": entry.table["id"].replace("probe", "adaptive")}
+            yield replace(entry, table=entry.table | renamed)
+        elif entry.table["name"] not in ("probe", "craft", "gm"):
+            yield entry
 
 
 def inversion_entries(modality: Modality, effort: Effort) -> list[Table]:

@@ -11,18 +11,14 @@ from splitaudit.audits.gain import gains, lasting, share_margin
 from splitaudit.audits.results import AttackScore, CutVerdict, InversionScore
 from splitaudit.audits.scheduling.efforts import EFFORT
 from splitaudit.audits.settings import HOLDINGS, AttackerData
-from splitaudit.audits.suite import Suite
-from splitaudit.config.schema import Config
+from splitaudit.audits.suite import UNNAMED, Suite, has_unnamed_start
 from splitaudit.evaluation.caveats import Caveat, distinct
 from splitaudit.evaluation.predictions import Predictions
 from splitaudit.evaluation.results import sharpest
 from splitaudit.sweeps.cell_results import CellResults
+from splitaudit_core.defences import Defence
 
 DECIDING_EVERY = 5  # Of the test rows, these say whether a short attack is enough, and the others give its figures.
-UNNAMED = (
-    "the audit does not know what these weights were fine-tuned from: name that file as model.public_weights, "
-    'or set it to "none"'
-)
 ONLY_FINISHED = (
     "only the finished victim was inverted, but a server that takes part in its training sees earlier activations "
     'too: training.mode "scratch" or "finetune" measures those'
@@ -44,8 +40,11 @@ class Measurer:
             if record.run and record.result.status == "done"
         ]
 
-    def setting(self, defences: str, server_layers: int, cells: Sequence[CellResults]) -> CutVerdict:
-        cut = self._suite.model_cuts.measure(server_layers, self._suite.defences(defences))
+    def setting(
+        self, defences: str, server_layers: int, cells: Sequence[CellResults], layers: Sequence[Defence] = ()
+    ) -> CutVerdict:
+        """`layers` are defences that the suite does not know by a name."""
+        cut = self._suite.model_cuts.measure(server_layers, layers or self._suite.defences(defences))
         attacks = [score for cell in cells for score in self._attacks(cell)]
         inversions = [
             InversionScore(
@@ -156,7 +155,7 @@ class Measurer:
                 yield from record.result.caveats if counts or record.result.error else ()
             for inversion in cell.inversions:
                 yield from inversion.caveats if (top and limits.limits_inversion) or inversion.error else ()
-            if _has_unnamed_start(cell.config):
+            if has_unnamed_start(cell.config):
                 yield Caveat(text=UNNAMED)
         configs = [cell.config for cell in cells]
         if configs and not any(each.plan.inverts_training for each in configs):
@@ -173,10 +172,3 @@ def _without_ids(caveat: Caveat) -> Caveat:
 
 def _known(figures: Iterable[float | None]) -> list[float]:
     return [figure for figure in figures if figure is not None]
-
-
-def _has_unnamed_start(config: Config) -> bool:
-    # Nothing shows where the values in a model from memory came from, even if it is to be trained further.
-    held = config.model.module is not None and config.training.mode != "scratch"
-    given = held or config.plan.brings_weights or config.training.epochs == 0
-    return given and not (config.model.public_weights or config.model.start_from)

@@ -87,6 +87,7 @@ class CutVerdict(Caveated):
 
     noun: str = "images"  # What the rows of its data are called.
     defences: str
+    entries: list[dict[str, Any]] = Field(default_factory=list)  # Its [[defence]] tables, if the audit chose them.
     server_layers: int
     server_starts_at: str = ""
     verdict: Verdict = "undecided"
@@ -151,6 +152,14 @@ class CutVerdict(Caveated):
         return max((gain.value for gain in self.gains if gain.value is not None), default=None)
 
 
+class Prescription(BaseModel):
+    """The cheapest defended setting that passed, and its files in the audit's folder."""
+
+    setting: int  # Its place in `settings`.
+    config: str
+    weights: str | None  # None where the config trains from scratch.
+
+
 class AuditResults(SweepResults):
     kind: str = "audit"
     quick: bool
@@ -158,6 +167,9 @@ class AuditResults(SweepResults):
     settings: list[CutVerdict]
     own: int | None  # The place in `settings` of the config's own, if it names a cut.
     stopped_by: Stop | None = None  # Where work was left undone.
+    prescription: Prescription | None = None
+    search_unfinished: bool = False  # A defence, or a cheaper one, may still be found.
+    obstacle: str | None = None  # Why no defence, or no more, were tried.
     lists_attacks: bool = True  # Release 0.1 gave only each setting's highest figures.
 
     @model_validator(mode="before")
@@ -172,8 +184,23 @@ class AuditResults(SweepResults):
 
     @property
     def recommended(self) -> list[CutVerdict]:
-        """Those that meet every limit, the hardest to steal first."""
-        return sorted((setting for setting in self.settings if setting.verdict == "meets the limits"), key=self._rank)
+        """Those that meet every limit: the prescribed one first, or else the hardest to steal."""
+        passing = (setting for setting in self.settings if setting.verdict == "meets the limits")
+        return sorted(passing, key=lambda each: (each is not self.prescribed, self._rank(each)))
+
+    @property
+    def prescribed(self) -> CutVerdict | None:
+        return self.settings[self.prescription.setting] if self.prescription else None
+
+    @property
+    def candidates(self) -> list[CutVerdict]:
+        """The settings whose defences the audit chose."""
+        return [each for each in self.settings if each.entries]
+
+    @property
+    def configured(self) -> list[CutVerdict]:
+        """The others."""
+        return [each for each in self.settings if not each.entries]
 
     @property
     def deciding(self) -> CutVerdict:
@@ -182,8 +209,8 @@ class AuditResults(SweepResults):
 
     @property
     def closest(self) -> CutVerdict:
-        """The recommended setting, or else the one that is least far past its limits."""
-        return next(iter(self.recommended), None) or min(self.settings, key=self._distance)
+        """The recommended setting, or else the configured one that is least far past its limits."""
+        return next(iter(self.recommended), None) or min(self.configured, key=self._distance)
 
     @computed_field  # type: ignore[prop-decorator]
     @property

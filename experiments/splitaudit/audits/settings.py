@@ -15,6 +15,7 @@ USUAL_SSIM = 0.6
 class AuditSettings(Settings):
     cuts: tuple[Count, ...] = ()
     stop_early: Switch = True
+    prescribe: Switch = True
     queries: Count = 100_000
     auxiliary: str | None = None
     samples: Count | None = None

@@ -3,16 +3,17 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from splitaudit.audits.entries import Table, attack_entries, holding_of, inversion_entries
+from splitaudit.audits.entries import Table, against_decoy, attack_entries, holding_of, inversion_entries
 from splitaudit.audits.results import UNDEFENDED, Role
 from splitaudit.audits.scheduling.efforts import EFFORT, FULL, Effort, efforts_for
 from splitaudit.config.inputs import Inputs
 from splitaudit.config.loading import ConfigTables
 from splitaudit.config.schema import NOTHING_PUBLIC, Config
-from splitaudit.runs.attackers import earliest_start
+from splitaudit.runs.attackers import earliest_start, last_answered
 from splitaudit.runs.clients import steps_per_epoch
 from splitaudit.sweeps.grid import CASE, CUT, Cell, expand
 from splitaudit.victim.cuts import ModelCuts
+from splitaudit.victim.resolve import resolve_model
 from splitaudit_attacker.attacks import Attack
 from splitaudit_core.defences import Defence
 from splitaudit_core.errors import InputError
@@ -20,14 +21,20 @@ from splitaudit_core.errors import InputError
 MOST_CUTS, QUICK_CUTS = 12, 3
 MOST_ATTACKED = 6  # Of the chosen cuts, for their figures alone.
 QUICK_TEST_IMAGES = 2_000
+UNNAMED = (
+    "the audit does not know what these weights were fine-tuned from: name that file as model.public_weights, "
+    'or set it to "none"'
+)
 
 
 class Suite:
-    def __init__(self, tables: ConfigTables, inputs: Inputs, *, quick: bool) -> None:
-        self.settings = tables.audit()
+    def __init__(self, tables: ConfigTables, inputs: Inputs, *, quick: bool, only_own: bool = False) -> None:
+        """With `only_own`, the config's defences are tried all together, and in no other way."""
+        self.settings, self._inputs, self._only_own = tables.audit(), inputs, only_own
         self.quick, self._tables, self._config = quick, tables, tables.copy().config()
         self._dataset = inputs.dataset(self._config)
         self.noun, self.compute = self._dataset.modality.noun, self._config.compute
+        self.epochs = self._config.plan.honest_epochs
         self.model_cuts = ModelCuts(self._config, inputs)
         cuts = self.model_cuts.cuts()
         self.valid_cuts = [cut.server_layers for cut in cuts]
@@ -36,7 +43,7 @@ class Suite:
         self.top = self.efforts[-1]
         model = self._config.model
         # Defences that the weights were trained under are part of the model, and fix its cut.
-        self._built_in = [model.already_defended and defence.on_client for defence in self._config.defence]
+        self._built_in = [model.already_defended and defence.needs_training for defence in self._config.defence]
         self.own_cut = model.server_layers if "server_layers" in model.model_fields_set or any(self._built_in) else None
         self.cuts = self._choose_cuts()  # These get figures whatever their verdict.
         searches = self.settings.stop_early and not self.settings.cuts
@@ -68,6 +75,15 @@ class Suite:
     def plainest(self) -> str:
         """No defence, but for those that are part of the model."""
         return next(iter(self._defence_choices()))
+
+    @property
+    def prescribes(self) -> bool:
+        return self.settings.prescribe and not (self.quick or self._config.defence)
+
+    def obstacle(self) -> str | None:
+        """A doubt about the model itself, with which no defence could pass."""
+        config, caveats = resolve_model(self._config, self._inputs)
+        return next((each.text for each in caveats if each.blocks), UNNAMED if has_unnamed_start(config) else None)
 
     def role(self, attack_id: str) -> Role:
         """An adapted attack, which the defences bring with them, is an attack of the suite too."""
@@ -107,11 +123,16 @@ class Suite:
             },
         }
 
+        pairs = zip(self._tables.values.get("defence", []), self._config.defence, strict=True)
+        decoys = [entry for entry, defence in pairs if defence.has_decoy]
+
         def add_attacks(cell: ConfigTables) -> None:
             # A learning server would only train again for each point of the curve.
             frozen = cell.values.get("training", {}).get("mode", "frozen") == "frozen"
             roles = ("attack", "floor", "curve") if frozen else ("attack", "floor")
-            cell.values["attack"] = [dict(each.table) for each in self._entries[effort.name] if each.role in roles]
+            entries = [each for each in self._entries[effort.name] if each.role in roles]
+            decoyed = any(each in decoys for each in cell.values["defence"])
+            cell.values["attack"] = [dict(each.table) for each in (against_decoy(entries) if decoyed else entries)]
             cell.values["attack"] += map(dict, own_attacks)
 
         return [
@@ -183,7 +204,7 @@ class Suite:
         if config.training.mode == "frozen":
             return config
         rows = config.training.batch_size
-        turns = (config.training.epochs - earliest_start(config)) * steps_per_epoch(config, self._dataset) * rows
+        turns = (last_answered(config) - earliest_start(config)) * steps_per_epoch(config, self._dataset) * rows
         attacks = []
         for attack in config.attack:
             most = max(turns * attack.attackers, attack.least_queries(self._dataset.classes, rows))
@@ -211,7 +232,14 @@ class Suite:
             used = [place for place in places if place in chosen or self._built_in[place]]
             name = " + ".join(self._config.defence[place].label for place in used) or UNDEFENDED
             choices[name] = [entries[place] for place in used]
-        return choices
+        return {name: choices[name]} if self._only_own else choices
+
+
+def has_unnamed_start(config: Config) -> bool:
+    # Nothing shows where the values in a model from memory came from, even if it is to be trained further.
+    held = config.model.module is not None and config.training.mode != "scratch"
+    given = held or config.plan.brings_weights or config.training.epochs == 0
+    return given and not (config.model.public_weights or config.model.start_from)
 
 
 def _spread(cuts: Sequence[int], most: int, own: int | None) -> list[int]:

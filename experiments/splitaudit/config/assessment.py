@@ -20,11 +20,14 @@ def with_adapted_attacks(config: Config) -> Config:
         return config
     attacks: list[Attack] = list(config.attack)
     per_client = any(defence.per_client for defence in config.defence)
+    # `adaptive` reads a decoy as `probe` would, and then goes further.
+    kinds: dict[str, type[Attack]] = {"adaptive": Adaptive}
+    kinds |= {} if any(each.has_decoy for each in config.defence) else {"probe": Probe}
     for holding in dict.fromkeys(map(_holding, asking)):
         alike = [attack for attack in asking if _holding(attack) == holding]
         queries = max(attack.queries for attack in alike)
         colluders = max(config.assessment.colluders if per_client else 1, *(attack.attackers for attack in alike))
-        for name, kind in (("adaptive", Adaptive), ("probe", Probe)):
+        for name, kind in kinds.items():
             if not any(
                 isinstance(each, kind) and (each.queries, each.attackers) == (queries, colluders) for each in alike
             ):

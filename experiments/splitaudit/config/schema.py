@@ -185,6 +185,8 @@ class Config(Settings):
             raise ValueError(f'the defence "{repeated}" is listed twice')
         if len(detectors := [defence.label for defence in self.defence if defence.screening]) > 1:
             raise ValueError(f"{detectors[0]} and {detectors[1]} are both detectors, and a server acts on only one")
+        if len(decoys := [defence.label for defence in self.defence if defence.has_decoy]) > 1:
+            raise ValueError(f"{decoys[0]} and {decoys[1]} are both decoys, and a server answers with only one")
         for defence in self.defence:
             defence.check(self.training)
         if epochs == 0 and (unmet := self.plan.unmet_defences):

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class TrainingPlan:
     brings_weights: bool  # The user gave a trained model.
-    unmet_defences: tuple[str, ...]  # At the client, and not yet trained under. Given weights then train further.
+    unmet_defences: tuple[str, ...]  # Part of the model, but not yet trained under. Given weights then train further.
     pretrained: bool  # The first weights are the victim, before any fine-tuning.
     stages: tuple[Stage, ...]  # Empty if the run trains nothing.
     honest_epochs: int  # The length of honest training, even where the victim needs none.
@@ -24,9 +24,10 @@ def plan_training(config: "Config") -> TrainingPlan:
     model, training = config.model, config.training
     held = (model.module is not None or model.loads_weights) and model.trained
     brings_weights = bool(model.weights) or (held and training.mode != "scratch" and not model.start_from)
-    unmet = () if model.already_defended else tuple(defence.label for defence in config.defence if defence.on_client)
+    unmet = () if model.already_defended else tuple(each.label for each in config.defence if each.needs_training)
     pretrained = (brings_weights or training.epochs == 0) and not unmet
-    seen = training.mode != "frozen" or (bool(unmet) and not (brings_weights or model.start_from))
+    hides = any(each.on_client for each in config.defence if each.label in unmet)
+    seen = training.mode != "frozen" or (hides and not (brings_weights or model.start_from))
     inverts_finished = any(inversion.epoch is None for inversion in config.inversion)
     return TrainingPlan(
         brings_weights=brings_weights,

@@ -10,9 +10,15 @@ NEARLY = 0.01  # In fidelity.
 
 
 def summary(results: AuditResults) -> list[str]:
+    """The first two are about the model as it was given."""
+    own = results.model_copy(update={"settings": results.configured, "prescription": None})
+    return [*_findings(own), _prescribed(results) or _next_step(results)]
+
+
+def _findings(results: AuditResults) -> list[str]:
     limits, setting = results.limits, results.deciding
     if results.own is None and setting.verdict == "unsafe" and len(results.settings) > 1:
-        return [*_everywhere(results), _next_step(results)]
+        return _everywhere(results)
     thief, exposed = _thief(setting, limits), any(exposure(setting, limits))
     layers = "layer" if setting.server_layers == 1 else f"{setting.server_layers} layers"
     defended = "no defence" if setting.defences == UNDEFENDED else f"the defence {setting.defences}"
@@ -21,7 +27,6 @@ def summary(results: AuditResults) -> list[str]:
     return [
         f"{opening} the last {layers} on the server and {defended}, {found}.",
         _who(setting, thief, exposed=exposed),
-        _next_step(results),
     ]
 
 
@@ -114,6 +119,26 @@ def _tried(setting: CutVerdict) -> str:
     if not played:
         return f"The audit has yet to play {' and '.join(missing)}."
     return f"The audit played {' and '.join(played)}{''.join(f', but not yet {role}' for role in missing)}."
+
+
+def _prescribed(results: AuditResults) -> str | None:
+    """What the search for a defence found, if there was one."""
+    if (setting := results.prescribed) and (files := results.prescription):
+        cost, weights = 100 * (setting.cost or 0), ", and its weights lie beside it" * bool(files.weights)
+        lost = f"for {cost:.1f} points of accuracy" if cost > 0 else "at no cost in accuracy"
+        return f"Use {setting.name}, which met your limits twice {lost}: its config is {files.config}{weights}."
+    if results.obstacle:
+        return f"No defence can be shown to work until this is settled: {results.obstacle}."
+    if results.search_unfinished:
+        return "Run the audit again with more --time, which continues it: it has not finished looking for a defence."
+    if tried := results.candidates:
+        none = (
+            "the one defence that was tried did not meet"
+            if len(tried) == 1
+            else f"none of the {len(tried)} defences that were tried met"
+        )
+        return f"Give this model only to parties that you trust, or change your limits: {none} them."
+    return None
 
 
 def _next_step(results: AuditResults) -> str:

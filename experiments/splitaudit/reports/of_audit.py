@@ -88,6 +88,9 @@ def _verdict(results: AuditResults) -> Iterator[str]:
         yield f"No setting was shown to meet your limits. Not ruled out: {'; '.join(undecided)}."
     else:
         yield "No setting that was tried meets your limits."
+    if results.prescription:
+        needs = f" with the weights in {results.prescription.weights}" * bool(results.prescription.weights)
+        yield f"That holds only for {results.prescription.config}{needs}, and not for your model as it is."
     if results.own is None and not recommended:
         yield f"The best setting, {decided}"
     yield f"The limits: {'; '.join(_limits(results.limits, deciding))}."
@@ -173,13 +176,14 @@ def _gain_by_cut(results: AuditResults) -> Chart:
 def _by_cut(results: AuditResults) -> Chart:
     lines: Lines = defaultdict(list)
     bounds = set()
-    for each in (each for each in results.settings if each.defences == results.deciding.defences):
+    shown = results.settings[0] if results.deciding.entries else results.deciding  # A candidate has only one cut.
+    for each in (each for each in results.settings if each.defences == shown.defences):
         values = {_holds(holding, each): each.fidelity[holding] for holding in _holdings(results)}
         for name, value in (values | {"no queries": each.floor, "outsider": each.outsider}).items():
             if value is not None:
                 lines[name].append((each.server_layers, 100 * value, 0))
                 bounds |= {(each.server_layers, 100 * value)} if each.stopped else set()
-    titles = f"Fidelity against the cut, with {_defended(results.deciding)}", "server layers, N", "fidelity, %"
+    titles = f"Fidelity against the cut, with {_defended(shown)}", "server layers, N", "fidelity, %"
     return Chart("fidelity-by-cut", *titles, lines, y_limit=_fidelity_limit(results), bounds=bounds)
 
 

@@ -17,6 +17,7 @@ from splitaudit_core.data.modality import Modality
 from splitaudit_core.data.reading.dataset import Dataset
 from splitaudit_core.data.shards import draw
 from splitaudit_core.data.stored import LabelledSet, Stored, require_room
+from splitaudit_core.defences.base import answered_epochs
 from splitaudit_core.errors import InputError
 from splitaudit_core.parties import AttackEnrolment
 from splitaudit_core.runtime.seeds import generator_for
@@ -32,6 +33,7 @@ class Attacker:
     reachable_queries: int  # A live run may end before the attack has spent
     useful_queries: int  # all that it can use,
     idle_steps: int  # or go on after its budget has run out.
+    too_late: bool  # It starts after the last epoch that has answers.
     samples: LabelledSet | None
     auxiliary: Stored | None
     noun: str
@@ -61,7 +63,9 @@ class Attacker:
                 f"{attack.id} has turns for only {self.reachable_queries:,} of its {attack.queries:,} queries, "
                 "so it may do better in a longer run"
             )
-        if self.idle_steps:
+        if self.too_late:
+            yield f"{attack.id} starts after the decoy's last epoch, so it may do better with an earlier start_epoch"
+        elif self.idle_steps:
             yield (
                 f"{attack.id} spends its queries {self.idle_steps} steps before training ends, "
                 "so it may do better with a later start_epoch or more queries"
@@ -80,9 +84,10 @@ def enrol(attack: Attack, config: Config, inputs: Inputs, classes: int, steps_pe
         per_epoch = steps_per_epoch * rows * attack.attackers
         useful = attack.useful_live_queries(rows * attack.attackers)
         start_epoch = _start_epoch(attack, config, per_epoch, useful, least)
-        reachable = min(queries, (config.training.epochs - start_epoch) * per_epoch)
+        epochs = max(last_answered(config), start_epoch + 1) - start_epoch
+        reachable = min(queries, epochs * per_epoch)
         busy = math.ceil(reachable / (rows * attack.attackers))
-        idle = (config.training.epochs - start_epoch) * steps_per_epoch - busy
+        idle = epochs * steps_per_epoch - busy
         # An attack starts with an epoch, so part of the last is often left over.
         idle = idle if idle >= min(busy, steps_per_epoch) else 0
     if reachable < least:
@@ -94,7 +99,8 @@ def enrol(attack: Attack, config: Config, inputs: Inputs, classes: int, steps_pe
     auxiliary = inputs.auxiliary(config, attack.data) if attack.data and attack.takes_data else None
     if isinstance(auxiliary, Tensor):  # They will be held at the victim's size.
         require_room((min(len(auxiliary), attack.queries), *modality.shape), auxiliary.element_size())
-    return Attacker(attack, enrolment, reachable, useful, idle, samples, auxiliary, modality.noun)
+    late = start_epoch is not None and start_epoch >= last_answered(config)
+    return Attacker(attack, enrolment, reachable, useful, idle, late, samples, auxiliary, modality.noun)
 
 
 def _start_epoch(
@@ -103,13 +109,18 @@ def _start_epoch(
     """By default, as late as lets it spend its budget, since the latest answers are the most useful."""
     if attack.start_epoch is not None:
         return attack.start_epoch
-    epochs = config.training.epochs
+    epochs = last_answered(config)
     whole_budget, least = (epochs - math.ceil(count / queries_per_epoch) for count in (useful_queries, least_queries))
     return max(0, min(least, max(earliest_start(config), whole_budget)))
 
 
 def earliest_start(config: Config) -> int:
-    return int(EARLIEST_START * config.training.epochs) if config.training.mode == "scratch" else 0
+    return int(EARLIEST_START * last_answered(config)) if config.training.mode == "scratch" else 0
+
+
+def last_answered(config: Config) -> int:
+    """The epochs that an attack on a learning server can gain from. It has one, even if no answer ever comes."""
+    return max(1, answered_epochs(config.defence, config.training.epochs))
 
 
 def _samples(attack: Attack, config: Config, dataset: Dataset) -> LabelledSet | None:

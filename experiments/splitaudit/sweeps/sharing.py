@@ -30,7 +30,7 @@ class SharedWork:
     def _predictions(self, plan: RunPlan) -> Path:
         """A model is the same at every cut, unless a defence changes what crosses it."""
         identity, model = plan.identity, plan.identity["model"]
-        defended = any(defence.on_client for defence in plan.config.defence)
+        defended = any(defence.needs_training for defence in plan.config.defence)
         function = [model, identity["defence"]] if defended else model | {"server_layers": None}
         return self._root / "predictions" / run_name(identity if plan.trains else [identity["data"], function])
 

@@ -28,7 +28,8 @@ from splitaudit_core.errors import InputError
 from splitaudit_core.models.architecture import add_defences
 from splitaudit_core.models.builtin.catalogue import BUILT_IN
 from splitaudit_core.models.cutting.gradients import mark_frozen
-from splitaudit_core.models.cutting.split import AFTER_CUT, BEFORE_CUT, SplitModel, counted_layers, split
+from splitaudit_core.models.cutting.halves import ADDED, DECOY
+from splitaudit_core.models.cutting.split import SplitModel, counted_layers, split
 from splitaudit_core.models.layout import pack_layout
 from splitaudit_core.models.weights.loading import load_weights, read_weights, without_wrappers
 from splitaudit_core.runtime.files import Weights
@@ -127,7 +128,7 @@ def build_victim(config: Config, dataset: Dataset) -> Victim:
                 restart(own)
     with drawing_from(generator_for(DEFENCE_SEED)):
         halves.whole.eval()
-        add_defences(halves, config.defence, modality)
+        add_defences(halves, config.defence, modality, network.classes)
     load_given(halves, weights, config)
     return Victim(halves, network.module, network.classes, modality, layout, sources, unfittable)
 
@@ -147,10 +148,11 @@ def load_given(model: SplitModel, weights: Weights, config: Config) -> None:
 
 def _as_a_start(model: SplitModel, weights: Weights, *, new_head: bool) -> Weights:
     """Training will follow, so defences' layers may be new, and so may the last layer for another set of classes."""
-    own, added = model.whole.state_dict(), (f"{BEFORE_CUT}.", f"{AFTER_CUT}.")
-    kept = {name: value for name, value in weights.items() if name in own or not name.startswith(added)}
-    fresh = [name for name in own if name.startswith(added) and name not in weights]
-    head = [name for name, value in model.server.named_parameters() if value.dim() > 1 and not name.startswith(added)]
+    own = model.whole.state_dict()
+    kept = {name: value for name, value in weights.items() if name in own or not name.startswith(ADDED)}
+    fresh = [name for name in own if name.startswith(ADDED) and name not in weights]
+    head = [name for name, value in model.server.named_parameters() if value.dim() > 1 and not name.startswith(ADDED)]
     if new_head and head and head[-1] in kept and kept[head[-1]].shape != own[head[-1]].shape:
         fresh += [name for name in own if name.rpartition(".")[0] == head[-1].rpartition(".")[0]]
+        fresh += [name for name in own if name.startswith(f"{DECOY}.")]
     return kept | {name: own[name] for name in fresh}

@@ -49,6 +49,7 @@ class ModelCuts:
         network = build_network(config, dataset, trained=config.plan.pretrained)
         network.last_cut()  # A model with no valid cut is refused, with the reason.
         self.network = network.module.requires_grad_()  # Else attention takes a fused path, whose work is not counted.
+        self._classes = network.classes
         self.task: Task = Classification(network.classes)
         self.modality, self._batch_size = network.modality, config.training.batch_size
         self._measured: dict[tuple[int, str], Cut] = {}
@@ -59,7 +60,7 @@ class ModelCuts:
             activations = torch.randn(ROWS, *model.activation_shape(self.modality.shape))
             check_gradient(model, self.network, activations, server_layers)
         with drawing_from(generator_for(DEFENCE_SEED)):
-            add_defences(model, defences, self.modality)
+            add_defences(model, defences, self.modality, self._classes)
         model.whole.eval()
         return model
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from splitaudit.config.schema import HUB
 from splitaudit_core.errors import InputError
-from splitaudit_core.models.cutting.split import AFTER_CUT, BEFORE_CUT, SplitModel
+from splitaudit_core.models.cutting.halves import ADDED
+from splitaudit_core.models.cutting.split import SplitModel
 from splitaudit_core.models.weights.loading import read_weights, without_wrappers
 from splitaudit_core.runtime.compute import all_finite
 from splitaudit_core.runtime.files import Weights
@@ -17,7 +18,6 @@ LEAST_USED = 0.5  # Of the file's numbers, or of the model's. A head for 1,000 c
 
 def read_public_weights(source: str, model: SplitModel) -> Weights:
     """The tensors that the model has a place for. Its other layers, such as a new head, start afresh."""
-    added = f"{BEFORE_CUT}.", f"{AFTER_CUT}."
     own = model.whole.state_dict()
     found = without_wrappers(read_weights(_file(source)), model.whole)
     misfits = {name.rpartition(".")[0] for name in own.keys() & found.keys() if own[name].shape != found[name].shape}
@@ -27,7 +27,7 @@ def read_public_weights(source: str, model: SplitModel) -> Weights:
         for name, value in own.items()
         if name in found and name.rpartition(".")[0] not in misfits
     }
-    wanted = {name: value for name, value in own.items() if not name.startswith(added)}
+    wanted = {name: value for name, value in own.items() if not name.startswith(ADDED)}
     if _numbers(public) < LEAST_USED * min(_numbers(found), _numbers(wanted)) or not public:
         lacking = next(name for name in wanted if name not in public)
         raise InputError(

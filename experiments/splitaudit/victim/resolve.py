@@ -128,14 +128,14 @@ def _loading(config: Config, inputs: Inputs) -> _Loading:
 def _fit(config: Config, inputs: Inputs) -> Fit:
     model, candidates = config.model, _choices(config, inputs)
     # Defences that the weights were trained under are part of the model, and fix its cut.
-    defences = [each for each in config.defence if each.on_client and model.already_defended]
+    defences = [each for each in config.defence if each.needs_training and model.already_defended]
 
     def find() -> Fit:
         dataset = inputs.dataset(config)
         network = build_network(config, dataset)
         halves = network.cut(model.server_layers) if defences else network.last_cut()
         with drawing_from(generator_for(DEFENCE_SEED)):
-            add_defences(halves, defences, network.modality)
+            add_defences(halves, defences, network.modality, network.classes)
             load_given(halves, given_weights(config, network.module), config)
             with passing_inputs(dataset.modality):
                 return best_fit(halves.whole.eval(), dataset.train, dataset.modality, candidates)

@@ -1,18 +1,21 @@
 """The server-side layers: activations and labels in, the gradient out."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 
 import torch
 from grpc import StatusCode
 from torch import Tensor, nn
 
+from splitaudit_core.models.cutting.halves import DECOY
+from splitaudit_core.models.cutting.split import SplitModel
 from splitaudit_core.optim.sgd import NamedSGD
 from splitaudit_core.runtime.compute import Compute, all_finite, peak
+from splitaudit_core.runtime.files import Weights
 from splitaudit_core.settings import TrainingSettings
 from splitaudit_core.tasks.base import Task
 from splitaudit_server.rpc.calls import Refusal, Step
-from splitaudit_server.training.limits import MAX_ACTIVATION, too_large
+from splitaudit_server.training.limits import MAX_ACTIVATION, gradient_limit, too_large
 
 Arithmetic = Callable[[], AbstractContextManager[object]]
 Screen = Callable[[Tensor], None]  # It sees a step's logits before anything is learned, and may refuse the step.
@@ -21,12 +24,14 @@ OVERFLOW = "these activations overflow the server's layers"
 
 
 class ForwardPass:
-    def __init__(self, module: nn.Module, activations: Tensor, arithmetic: Arithmetic) -> None:
+    def __init__(self, module: nn.Module, activations: Tensor, arithmetic: Arithmetic, *, answers: bool = True) -> None:
+        """Unless it `answers`, the activations get a gradient of zero, which saves part of the work."""
         self.activations = activations.detach().requires_grad_()
+        inputs = self.activations if answers else activations.detach()
         try:
             with arithmetic():
                 # A copy, as the first layer may work in place.
-                self.logits = module(self.activations.to(torch.float32, copy=True)).float()
+                self.logits = module(inputs.to(torch.float32, copy=True)).float()
         except IndexError:
             raise Refusal(
                 StatusCode.INVALID_ARGUMENT, "an extra holds an index that the model has no entry for"
@@ -80,30 +85,88 @@ class LearningLayers:
 
     def __init__(
         self,
-        module: nn.Module,
+        model: SplitModel,
+        first: SplitModel,
         task: Task,
         compute: Compute,
         settings: TrainingSettings,
         *,
-        gradient_limit: float,
+        rate: float,
         under_attack: bool,
     ) -> None:
-        self.optimiser, self._task = NamedSGD(module, settings), task
-        self._module, self._device, self._gradient_limit = module.train(), compute.device, gradient_limit
-        self._arithmetic: Arithmetic = compute.fast_float32 if under_attack else compute.fast
-        # A mask may hold infinities from the start.
-        self._buffers = [buffer for buffer in module.buffers() if all_finite(buffer)]
-        self.losses: list[float] = []
+        """`first` has the weights that limits are taken from, and `rate` is the peak learning rate."""
+        arithmetic: Arithmetic = compute.fast_float32 if under_attack else compute.fast
+
+        def learner(module: nn.Module, at_first: nn.Module) -> _Learner:
+            limit = gradient_limit(list(at_first.parameters()), rate)
+            return _Learner(module, task, compute.device, arithmetic, NamedSGD(module, settings), limit)
+
+        self._real = learner(model.server, first.server)
+        self._decoy = learner(model.decoy, first.decoy) if model.decoy and first.decoy else None
+        learners = {"": self._real, f"{DECOY}.": self._decoy}
+        self._optimisers = {prefix: each.optimiser for prefix, each in learners.items() if each}
+        self.losses: list[float] = []  # Of the real layers.
+        self.silent = False  # The decoy has served its epochs. It is kept as it was, and every answer is zero.
 
     def gradient(self, step: Step, screen: Screen) -> Tensor:
-        """The weights move at the optimiser's next `update`."""
+        """The weights move at the next `update`."""
         if peak(step.activations) > MAX_ACTIVATION:
             raise too_large(f"activations over {MAX_ACTIVATION:g} could overflow the server's layers")
+        if not self._decoy:
+            loss, gradient = self._real.learn(step, screen)
+            self.losses.append(loss)
+            return gradient
+        if self.silent:
+            screen(self._decoy.logits(step))
+            gradient = torch.zeros_like(step.activations)
+        else:
+            gradient = self._decoy.learn(step, screen)[1]
+        with suppress(Refusal):  # Even a refusal would say something of the real weights.
+            self.losses.append(self._real.learn(step, lambda logits: None, answers=False)[0])
+        return gradient
+
+    def update(self, learning_rate: float, decoy_rate: float) -> None:
+        self._real.optimiser.update(learning_rate)
+        if self._decoy:
+            self._decoy.optimiser.update(decoy_rate)
+
+    def velocity(self) -> Weights:
+        optimisers = self._optimisers.items()
+        return {prefix + name: value for prefix, each in optimisers for name, value in each.velocity.items()}
+
+    def load_velocity(self, velocity: Weights) -> None:
+        for name, value in self.velocity().items():
+            value.copy_(velocity[name])
+
+
+class _Learner:
+    def __init__(
+        self,
+        module: nn.Module,
+        task: Task,
+        device: torch.device,
+        arithmetic: Arithmetic,
+        optimiser: NamedSGD,
+        limit: float,
+    ) -> None:
+        self._module, self._task, self._device, self._arithmetic = module.train(), task, device, arithmetic
+        self.optimiser, self._limit = optimiser, limit
+        # A mask may hold infinities from the start.
+        self._buffers = [buffer for buffer in module.buffers() if all_finite(buffer)]
+
+    @torch.no_grad()
+    def logits(self, step: Step) -> Tensor:
+        """In eval mode, so that nothing changes."""
+        return ForwardPass(self._module.eval(), step.activations.to(self._device), self._arithmetic).logits
+
+    def learn(self, step: Step, screen: Screen, *, answers: bool = True) -> tuple[float, Tensor]:
+        """The loss and its gradient. A step that is refused changes nothing."""
         statistics = [buffer.clone() for buffer in self._buffers]
+        answers |= not self.optimiser.parameters  # A loss must have something to be differentiated for.
         try:
-            forward = ForwardPass(self._module, step.activations.to(self._device), self._arithmetic)
+            forward = ForwardPass(self._module, step.activations.to(self._device), self._arithmetic, answers=answers)
             loss, gradient, weight_gradients = forward.differentiate(self._task, step.labels, self.optimiser.parameters)
-            if not (nn.utils.get_total_norm(weight_gradients) <= self._gradient_limit and all_finite(*self._buffers)):
+            if not (nn.utils.get_total_norm(weight_gradients) <= self._limit and all_finite(*self._buffers)):
                 raise too_large(OVERFLOW)
             screen(forward.logits.detach())
         except Refusal:
@@ -111,5 +174,4 @@ class LearningLayers:
                 buffer.copy_(earlier)
             raise
         self.optimiser.add(weight_gradients)
-        self.losses.append(loss.item())
-        return gradient
+        return loss.item(), gradient

@@ -45,10 +45,9 @@ class ServerLoop:
         else:
             write_tensors(self._records.victim, victim := self._train_victim())
         model = self._context.model(victim)
-        self._frozen, self._frozen_offer = (
-            FrozenLayers(model.server, self._party.architecture.task, self._context.compute),
-            client_weights(model, 0),
-        )
+        self._frozen_offer, task = client_weights(model, 0), self._party.architecture.task
+        self._frozen = FrozenLayers(model.decoy or model.server, task, self._context.compute)
+        self._predicting = FrozenLayers(model.server, task, self._context.compute) if model.decoy else self._frozen
         if self._party.observed_steps and not self._records.calibration.exists():
             observe(self._context, self._frozen, self._frozen_offer, model.client.state_dict())
         self._ready = time.monotonic()
@@ -138,7 +137,7 @@ class ServerLoop:
 
     def _predict(self, query: Predict) -> pb.PredictReply:
         reply = pb.PredictReply()
-        encode(self._frozen.log_probabilities(query.activations), reply.log_probabilities)
+        encode(self._predicting.log_probabilities(query.activations), reply.log_probabilities)
         return reply
 
     def _settle_attacks(self) -> bool:

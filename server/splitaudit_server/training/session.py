@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 
+from splitaudit_core.defences.base import answered_epochs
 from splitaudit_core.optim.schedules import rate_factor
 from splitaudit_core.runtime.checkpoints import Checkpoints
 from splitaudit_core.runtime.files import Weights, snapshot
@@ -17,7 +18,7 @@ from splitaudit_server.rpc.calls import Step
 from splitaudit_server.rpc.client_state import ClientState, Turn
 from splitaudit_server.training.aggregation import Aggregator
 from splitaudit_server.training.layers import LearningLayers
-from splitaudit_server.training.limits import UploadLimits, gradient_limit
+from splitaudit_server.training.limits import UploadLimits
 from splitaudit_server.training.participants import Participants
 from splitaudit_server.training.rounds import serve_round, take_upload
 from splitaudit_server.training.step import StepHandler
@@ -53,26 +54,27 @@ class TrainingSession:
     ) -> None:
         self._context, self._stage, self._first_epoch, self._name = context, stage, first_epoch, name
         self._settings, self._steps = context.party.training, context.party.steps_per_epoch
+        self._answered = answered_epochs(context.party.architecture.defences, self._settings.epochs)
         self._branch, self._participants = bool(attackers), Participants(context, attackers)
         self._checkpoints = Checkpoints(context.folder, stage.name)
         # Limits come from the stage's first weights, so that neither a resume nor a patient attacker can move them.
         first = context.model(stage.initial_weights)
         self._upload_limits = UploadLimits(first.client, context.party.architecture.modality, context.compute.device)
-        limit = gradient_limit(list(first.server.parameters()), stage.server_rate)
         self._model = context.model(
             self._checkpoints.load(first_epoch, "model") if first_epoch else stage.initial_weights
         )
         self._layers = LearningLayers(
-            self._model.server,
+            self._model,
+            first,
             context.party.architecture.task,
             context.compute,
             self._settings,
-            gradient_limit=limit,
+            rate=stage.server_rate,
             under_attack=self._branch,
         )
         self._handler = StepHandler(context, self._layers, name)
         if first_epoch:
-            self._layers.optimiser.load(self._checkpoints.load(first_epoch, "velocity"))
+            self._layers.load_velocity(self._checkpoints.load(first_epoch, "velocity"))
             self._handler.load(self._checkpoints.load(first_epoch, DEFENCES))
         self._offer = client_weights(self._model, first_epoch)
 
@@ -83,6 +85,7 @@ class TrainingSession:
             self._participants.assemble(self._admit)
         for epoch in epochs:
             self._participants.readmit(self._admit)
+            self._layers.silent = epoch >= self._answered
             started, self._rows, self._layers.losses = time.monotonic(), 0, []
             for step in range(self._steps):
                 self._round(epoch, step)
@@ -112,7 +115,9 @@ class TrainingSession:
     def _round(self, epoch: int, step: int) -> None:
         done, total, skipped = epoch * self._steps + step, self._settings.epochs * self._steps, self._first_epoch
         self._context.metrics.progress(self._name, done - skipped * self._steps, total - skipped * self._steps)
-        rate = self._stage.server_rate * rate_factor(self._settings.schedule, done, total)
+        # A decoy has a whole schedule of its own, so that its last weights are the best that any client met.
+        ends = total, max(1, self._answered * self._steps)
+        rates = [self._stage.server_rate * rate_factor(self._settings.schedule, done, end) for end in ends]
         capturing = step == 0 and self._stage.captured and not self._branch
         capture = Capture(self._context.party, epoch, self._model.client.state_dict()) if capturing else None
 
@@ -121,10 +126,10 @@ class TrainingSession:
             if capture:
                 capture.add(client, request)
             if self._settings.update == "sequential":
-                self._layers.optimiser.update(rate)
+                self._layers.update(*rates)
 
         serve_round(self._participants, self._handler, (self._context.party.seed, epoch, step), served)
-        self._layers.optimiser.update(rate)
+        self._layers.update(*rates)
         if capture:
             capture.save(self._context.records)
 
@@ -143,13 +148,15 @@ class TrainingSession:
             if take_upload(self._participants, client, epoch, partial(accept, client))
         ]
         if not all(map(self._handler.distrusts, synced)):
-            self._model.client.load_state_dict(aggregator.result())
+            # With no gradient, weight decay would wear the parameters away. Their statistics must still be learned.
+            fixed = dict(self._model.client.named_parameters(remove_duplicate=False)) if self._layers.silent else {}
+            self._model.client.load_state_dict(aggregator.result() | fixed)
         self._context.records.record_absences(self._name, epoch, self._participants.absent)
         self._handler.record()
         self._handler.end_epoch()
         if not self._branch:
             # Before any client can start the next epoch, so that none is ever more than one checkpoint ahead.
-            state = {"model": self._model.whole.state_dict(), "velocity": self._layers.optimiser.velocity}
+            state = {"model": self._model.whole.state_dict(), "velocity": self._layers.velocity()}
             state[DEFENCES] = self._handler.state()
             self._checkpoints.save(epoch + 1, state, keep=self._stage.branch_epochs)
         self._offer = client_weights(self._model, epoch + 1)

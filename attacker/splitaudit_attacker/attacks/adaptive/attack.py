@@ -3,9 +3,11 @@
 from contextlib import suppress
 from typing import Any, ClassVar, Literal
 
+from splitaudit_attacker.attacks.adaptive.beyond_decoy import aimed_at_decoy, improve_on_decoy
 from splitaudit_attacker.attacks.adaptive.disguise import Disguise
 from splitaudit_attacker.attacks.adaptive.fallback import fall_back
 from splitaudit_attacker.attacks.base import Attack, Findings, short_of_memory
+from splitaudit_attacker.attacks.probe.attack import Probe
 from splitaudit_attacker.fitting.settings import FitSettings
 from splitaudit_attacker.fitting.transcript import PROBE_FIT, PUBLIC_PROBE_FIT, Transcript
 from splitaudit_attacker.oracles.base import CutOff
@@ -13,13 +15,15 @@ from splitaudit_attacker.synthesis.inputs import InputSource
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.settings import Count, Positive
 
+ADAPTIVE_FIT = PROBE_FIT.model_copy(update={"steps": 800, "max_effort": 1.6e9})
+
 
 class Adaptive(Attack):
     """Ask about each image once, and fit the surrogate to return the same gradients through the same defences.
 
     The attacker holds auxiliary images, some training images, or nothing. Noise and rounding average out over many
     images, clipping is copied, a budget is spread over colluders, and under a guard the probes are hidden among
-    plausible rows.
+    plausible rows. A decoy is copied, and then joined by layers that are fitted to the attacker's own data.
     """
 
     takes_data: ClassVar[bool] = True
@@ -30,12 +34,22 @@ class Adaptive(Attack):
     name: Literal["adaptive"] = "adaptive"
     latest_steps: Count = 50
     memory_gb: Positive = 4.0
-    fit: FitSettings = PROBE_FIT.model_copy(update={"steps": 800, "max_effort": 1.6e9})
+    fit: FitSettings = ADAPTIVE_FIT
 
     def useful_live_queries(self, rows_per_step: int) -> int:
         return min(self.queries, 2 * self.latest_steps * rows_per_step)
 
     def run(self, bench: Workbench) -> Findings:
+        if bench.surrogate.decoy is None:
+            return self._fit_answers(bench, self.fit)
+        spoiled = any(each.on_server and not each.has_decoy for each in bench.architecture.defences)
+        if spoiled:
+            found = self._fit_answers(aimed_at_decoy(bench), ADAPTIVE_FIT)
+        else:
+            found = Probe(latest_steps=self.latest_steps, memory_gb=self.memory_gb).run(aimed_at_decoy(bench))
+        return Findings(details={**found.details, **improve_on_decoy(bench, self.fit)}, warnings=found.warnings)
+
+    def _fit_answers(self, bench: Workbench, settings: FitSettings) -> Findings:
         oracle = bench.oracle
         window = self.latest_steps * oracle.rows_per_step // oracle.batch_size if oracle.live else None
         transcript, source = Transcript(self.memory_gb * 1e9, window), InputSource(bench, oracle.remaining, None)
@@ -47,7 +61,7 @@ class Adaptive(Attack):
                 rows = min(oracle.batch_size, oracle.remaining)
                 activations, labels = source.activations(rows), bench.random_labels(rows)
                 transcript.add(activations, labels, oracle.query(activations, labels).gradient)
-        fall_back(bench, transcript, self.fit)
+        fall_back(bench, transcript, settings)
         kept = len(transcript)
         warnings: tuple[str, ...] = (
             (short_of_memory(kept, kept + transcript.forgotten),) if transcript.forgotten else ()

@@ -16,8 +16,9 @@ from splitaudit_core.models.cutting.program import logits_of
 from splitaudit_core.models.layers import children
 from splitaudit_core.models.weights.loading import STARTS, owner
 
-# Defences may add layers under these names, at the end of the client half and at the start of the server half.
-BEFORE_CUT, AFTER_CUT = "before_cut", "after_cut"
+# Defences may add layers under these names: at each end of the client half, and before or beside the server half.
+BEFORE_MODEL, BEFORE_CUT, AFTER_CUT, DECOY = "before_model", "before_cut", "after_cut", "decoy_head"
+ADDED = tuple(f"{place}." for place in (BEFORE_MODEL, BEFORE_CUT, AFTER_CUT, DECOY))
 
 
 class Half(nn.Module):
@@ -49,7 +50,7 @@ class Half(nn.Module):
 
 class ClientHalf(Half):
     def forward(self, inputs: Tensor) -> Tensor:
-        given = _two_rows_at_least([inputs])
+        given = _two_rows_at_least([getattr(self, BEFORE_MODEL, _unchanged)(inputs)])
         values = self._run(given)
         if self.packing:
             self.packing.check(values, len(given[0]))
@@ -58,12 +59,33 @@ class ClientHalf(Half):
         return self.packing.pack(activations, extras) if self.packing else activations
 
 
+class DecoyHead(nn.Module):
+    """It takes what crosses the cut, as the server half does, and shares no weight with it."""
+
+    share: Tensor
+
+    def __init__(self, layers: nn.Module, packing: Packing | None) -> None:
+        super().__init__()
+        self.layers, self._packing = layers, packing
+        # Of the model's logits. A victim's is zero, but a thief's copy of the decoy may be worth adding.
+        self.register_buffer("share", torch.zeros(()))
+
+    def forward(self, sent: Tensor) -> Tensor:
+        activations = self._packing.unpack(sent)[0] if self._packing else sent
+        return self.layers(*_two_rows_at_least([activations]))[: len(sent)]
+
+
 class ServerHalf(Half):
+    decoy_head: DecoyHead | None = None  # Not one of its layers, so that whatever trains those leaves it alone.
+
     def forward(self, sent: Tensor) -> Tensor:
         activations, *extras = self.packing.unpack(sent) if self.packing else [sent]
         activations = getattr(self, AFTER_CUT, _unchanged)(activations)
         logits = logits_of(self._run(_two_rows_at_least([activations, *extras]))[0])
-        return logits[:1] if len(activations) == 1 else logits
+        logits = logits[:1] if len(activations) == 1 else logits
+        if (decoy := self.decoy_head) is None or not decoy.share:
+            return logits
+        return (1 - decoy.share) * logits + decoy.share * decoy(sent)
 
 
 class Whole(nn.Module):

@@ -12,9 +12,16 @@ from splitaudit_core.models.cutting.blocks import BlockCutter, listed_blocks
 from splitaudit_core.models.cutting.cutter import Cutter
 from splitaudit_core.models.cutting.gradients import STOPS_GRADIENT
 from splitaudit_core.models.cutting.graphs import GraphCutter
-from splitaudit_core.models.cutting.halves import AFTER_CUT as AFTER_CUT
-from splitaudit_core.models.cutting.halves import BEFORE_CUT as BEFORE_CUT
-from splitaudit_core.models.cutting.halves import ClientHalf, ServerHalf, Whole
+from splitaudit_core.models.cutting.halves import (
+    AFTER_CUT,
+    BEFORE_CUT,
+    BEFORE_MODEL,
+    DECOY,
+    ClientHalf,
+    DecoyHead,
+    ServerHalf,
+    Whole,
+)
 from splitaudit_core.models.cutting.halves import Half as Half
 from splitaudit_core.models.cutting.packing import Packing
 from splitaudit_core.models.cutting.tracing import programs
@@ -29,6 +36,10 @@ class SplitModel:
     whole: Whole
     client: Half
     server: Half
+
+    @property
+    def decoy(self) -> DecoyHead | None:
+        return getattr(self.whole, DECOY, None)
 
     @property
     def device(self) -> torch.device:
@@ -55,6 +66,15 @@ class SplitModel:
             self._set(self.server, AFTER_CUT, {name: after} | _added(self.server, AFTER_CUT))
         # The format may change, and copies that were made earlier keep theirs.
         self.client.packing = self.server.packing = copy.copy(self.client.packing)
+
+    def prepend(self, name: str, layer: nn.Module) -> None:
+        """Add a layer before the model's first, and after any added earlier."""
+        self._set(self.client, BEFORE_MODEL, _added(self.client, BEFORE_MODEL) | {name: layer})
+
+    def add_decoy(self, layers: nn.Module) -> None:
+        """After every `insert`, since those change what crosses the cut."""
+        self.whole.add_module(DECOY, head := DecoyHead(layers, self.server.packing).to(self.device))
+        vars(self.server)[DECOY] = head
 
     def _set(self, half: Half, place: str, layers: dict[str, nn.Module]) -> None:
         half.add_module(place, sequence := nn.Sequential(OrderedDict(layers)).to(self.device))

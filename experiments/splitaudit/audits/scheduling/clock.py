@@ -6,6 +6,7 @@ from datetime import timedelta
 
 from splitaudit.audits.scheduling.duration import Loads
 from splitaudit.audits.scheduling.steps import Step
+from splitaudit.config.schema import Config
 from splitaudit.runs.pace import Load, Pace
 from splitaudit_core.errors import InputError
 
@@ -45,6 +46,9 @@ class Estimator:
 
     def seconds(self, steps: Sequence[Step]) -> float:
         return self.load(steps).at(self._pace) * self._taken / self._expected
+
+    def training_seconds(self, config: Config) -> float:
+        return self._loads.training(config).at(self._pace) * self._taken / self._expected
 
     def note(self, steps: Sequence[Step], seconds: float | None) -> None:
         """`seconds` is None for steps that an earlier audit had done."""

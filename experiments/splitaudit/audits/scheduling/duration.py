@@ -14,6 +14,8 @@ from splitaudit.runs.attackers import DEFAULT_SAMPLES
 from splitaudit.runs.pace import CALL_SECONDS, Load, training_load
 from splitaudit.victim.cuts import Cut, ModelCuts
 from splitaudit_attacker.attacks import Attack
+from splitaudit_attacker.attacks.adaptive.attack import Adaptive
+from splitaudit_attacker.attacks.adaptive.beyond_decoy import TRIAL_LENGTH
 from splitaudit_attacker.attacks.craft import Craft
 from splitaudit_attacker.attacks.gm import GradientMatching
 from splitaudit_attacker.attacks.probe.attack import Probe
@@ -47,7 +49,7 @@ class Loads:
             scored = cut.server_macs + cut.client_macs * isinstance(attack, Naive)
             load += self._attack(attack, config) + Load(FORWARD * len(dataset.test) * scored, seconds=PARTY_SECONDS)
             if config.training.mode != "frozen" and attack.sends_queries:
-                load += self._training(config, attack.queries * config.training.clients)
+                load += self.training(config, attack.queries * config.training.clients)
         return load
 
     def around(self, config: Config) -> Load:
@@ -62,14 +64,14 @@ class Loads:
         scoring = Load(FORWARD * rows * (cut.client_macs + cut.server_macs))
         own = victim_config(config, train_at) or (None if config.plan.pretrained else config)
         return ({} if own else {"given": scoring}) | {
-            each.model_dump_json(): self._training(each) + self.around(each) + scoring
+            each.model_dump_json(): self.training(each) + self.around(each) + scoring
             for each in filter(None, (own, *cost_trials(config).values()))
         }
 
     def _cut(self, config: Config) -> Cut:
         return self._model_cuts.measure(config.model.server_layers)
 
-    def _training(self, config: Config, most_rows: float = math.inf) -> Load:
+    def training(self, config: Config, most_rows: float = math.inf) -> Load:
         cut, training = self._cut(config), config.training
         rows = min(most_rows, config.plan.honest_epochs * len(self._inputs.dataset(config).train))
         parties = Load(seconds=config.compute.client_processes(training.clients) * PARTY_SECONDS)
@@ -103,6 +105,11 @@ class Loads:
             fresh = modality.augment and views < MIN_VIEWS
             encoded = fit.length(rows) * fit.batch_for(rows) if fresh else views * rows
             return _fit(fit, rows, cut) + Load(FORWARD * encoded * cut.client_macs)
+        if isinstance(attack, Adaptive) and any(each.has_decoy for each in config.defence):
+            held = attack.samples if isinstance(attack.samples, int) else 0
+            own = Naive().fit.model_copy(update={"steps": round((1 + TRIAL_LENGTH) * fit.steps)})
+            encoding = Load(FORWARD * 2 * own.cache * cut.client_macs)
+            return _fit(own, held or own.cache, cut) + encoding if held or config.public_weights else Load()
         asking = _sent(queries, cut) + Load(FORWARD * queries * cut.server_macs, seconds=queries / 128 * CALL_SECONDS)
         if isinstance(attack, Craft):
             crafting = Load(FORWARD * queries * (2 * cut.client_macs + cut.server_macs))

@@ -1,5 +1,7 @@
 """What an audit would do, and about how long that would take."""
 
+from dataclasses import replace
+
 from pydantic import BaseModel
 
 from splitaudit.audits.results import setting_name
@@ -9,6 +11,7 @@ from splitaudit.audits.suite import Suite
 from splitaudit.runs.pace import in_words
 
 START_SECONDS = 5.0  # For importing torch, and writing the report.
+COST_TRAININGS = 4  # With and without the defences, under each seed.
 
 
 class PlannedWork(BaseModel):
@@ -24,6 +27,8 @@ class AuditPlan(BaseModel):
     least_seconds: float  # If every setting falls at once.
     most_seconds: float  # If none does. Controls come on top.
     limit_seconds: float | None
+    candidate_seconds: float | None = None  # To train one defended model and try it, if no setting passes,
+    confirming_seconds: float | None = None  # and to take one that holds through two full audits.
 
     @property
     def rows(self) -> list[dict[str, object]]:
@@ -39,7 +44,13 @@ class AuditPlan(BaseModel):
         least, most = in_words(self.least_seconds), in_words(self.most_seconds)
         span = f"{least}, or up to {most} if every setting withstands every attack" if least != most else least
         limit = f" It stops after {in_words(self.limit_seconds)}." if self.limit_seconds else ""
-        return f"On this machine the audit takes about {span}.{limit}"
+        search = ""
+        if self.candidate_seconds and self.confirming_seconds:
+            search = (
+                f" If none passes, it looks for a defence, which takes about {in_words(self.candidate_seconds)} for "
+                f"each that it tries, and {in_words(self.confirming_seconds)} more for one that holds."
+            )
+        return f"On this machine the audit takes about {span}.{search}{limit}"
 
 
 def plan_of(suite: Suite, search: Search, estimator: Estimator, limit: float | None, checking: float) -> AuditPlan:
@@ -60,4 +71,16 @@ def plan_of(suite: Suite, search: Search, estimator: Estimator, limit: float | N
             )
         )
     least_seconds, most_seconds = (START_SECONDS + checking + estimator.seconds(steps) for steps in (least, most))
-    return AuditPlan(work=work, least_seconds=least_seconds, most_seconds=most_seconds, limit_seconds=limit)
+    plan = AuditPlan(work=work, least_seconds=least_seconds, most_seconds=most_seconds, limit_seconds=limit)
+    if suite.prescribes:
+        deepest = [each for each in search.waiting if each.setting == suite.judged[-1] or each.kind == "outsider"]
+        # Under a decoy, only an attack with samples has anything to fit.
+        steps = [each for each in deepest if each.telling or each.kind == "outsider"]
+        steps = [each for each in steps if all(attack.samples for attack in each.cell.config.attack)]
+        short, full = (
+            estimator.seconds([replace(each, trainings={}) for each in steps if (each.effort is suite.top) == top])
+            for top in (False, True)
+        )
+        plan.candidate_seconds = (training := estimator.training_seconds(deepest[-1].cell.config)) + short
+        plan.confirming_seconds = short + 2 * full + COST_TRAININGS * training
+    return plan

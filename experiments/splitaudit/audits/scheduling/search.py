@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from splitaudit.audits.results import UNDEFENDED
-from splitaudit.audits.scheduling.efforts import Effort
+from splitaudit.audits.scheduling.efforts import SHORT, Effort
 from splitaudit.audits.scheduling.steps import Setting, Step
 
 # Attacks share a run until they take this long, since each run has to start and be scored.
@@ -37,11 +37,20 @@ class Search:
         """What it has yet to withstand before it can pass."""
         return [step for step in self.waiting if step.setting == setting and step.effort is self._efforts[-1]]
 
-    def needed(self, standing: Standing) -> list[Step]:
+    def needed(self, standing: Standing, *, figures: bool = True) -> list[Step]:
         """All that is left to do, if no more settings turn out to be unsafe."""
-        return [step for step in self.waiting if self._for_verdict(step, standing) or self._for_figures(step)]
+        return [
+            each for each in self.waiting if self._for_verdict(each, standing) or (figures and self._for_figures(each))
+        ]
 
-    def choices(self, standing: Standing, order: Callable[[Batch], float]) -> Iterator[list[Batch]]:
+    def survey(self, setting: Setting) -> Iterator[Batch]:
+        """What it still lacks to show, against a frozen server, in which ways this setting leaks."""
+        while steps := [each for each in self.waiting if self._for_survey(each, setting)]:
+            yield next(_runs(steps))
+
+    def choices(
+        self, standing: Standing, order: Callable[[Batch], float], *, figures: bool = True
+    ) -> Iterator[list[Batch]]:
         """Groups of runs that do not depend on each other, the most useful first. Each is sorted by `order`."""
         for effort in self._efforts:
             steps = [step for step in self.waiting if step.effort is effort and self._for_verdict(step, standing)]
@@ -52,15 +61,21 @@ class Search:
                 )
             yield sorted(self._middles(telling), key=order)
             yield sorted(_runs(steps), key=order)
-        steps = [step for step in self.waiting if self._for_figures(step)]
+        steps = [step for step in self.waiting if figures and self._for_figures(step)]
         yield list(_runs(step for step in steps if step.kind == "outsider"))
         yield sorted(_runs(steps, FIGURES_RUN_SECONDS), key=order)
         yield sorted(_runs(steps), key=order)  # These may still fit into the time that is left.
 
     def _for_figures(self, step: Step) -> bool:
+        return step.wanted and bool(self.unfinished(step.setting)) and self._adds_anything(step)
+
+    def _for_survey(self, step: Step, setting: Setting) -> bool:
+        if step.kind == "outsider":
+            return step.effort is self._efforts[-1]
+        return step.setting == setting and step.effort is SHORT and step.telling and self._adds_anything(step)
+
+    def _adds_anything(self, step: Step) -> bool:
         """What has been done with more effort is not done again with less."""
-        if not (step.wanted and self.unfinished(step.setting)):
-            return False
         greater = self._efforts[self._efforts.index(step.effort) + 1 :]
         alike = (each for each in self._taken if each.setting == step.setting and each.effort in greater)
         return not any(step.work <= each.work for each in alike)

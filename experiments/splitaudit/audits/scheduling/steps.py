@@ -47,6 +47,10 @@ def steps_of(suite: Suite, loads: Loads) -> list[Step]:
     return steps
 
 
+def training_step(cell: Cell, loads: Loads) -> Step:
+    return _step("cost", SHORT, cell, loads, wanted=True)
+
+
 def _step(kind: Kind, effort: Effort, cell: Cell, loads: Loads, *, wanted: bool, telling: bool = False) -> Step:
     trainings = loads.trainings(cell.config, cell.train_at)
     return Step(kind, effort, cell, loads.of(cell.config), trainings, telling, wanted)
