@@ -29,6 +29,7 @@ class DecoderInversion(Inversion):
     steps: Count = 1000
     batch_size: BatchSize = 32
     learning_rate: Positive = 0.02
+    ssim_weight: NonNegative = 0.0  # For images, in units of their variance.
 
 
 class OptimisedInversion(Inversion):

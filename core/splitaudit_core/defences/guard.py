@@ -18,7 +18,7 @@ LEAST_SPREADS = {"errors": 1 / 12, "skew": 0.05, "repeats": 0.1, "drift": 0.1}
 
 class Guard(Detector):
     name: Literal["guard"] = "guard"
-    tolerance: Positive = 5.0
+    tolerance: Positive = 3.0
 
     def check(self, training: TrainingSettings) -> None:
         if training.clients < 2:

@@ -16,6 +16,7 @@ Table = dict[str, Any]
 
 PREFIX = "audit-"  # It only keeps these ids apart from the user's own.
 OWN_ID = re.compile(rf"(?<!\S)(?:attacker-)?{PREFIX}([a-z0-9-]+)(?:@\w+)?(?![^\s:,])")
+SSIM_WEIGHT = 1.5
 MOST_OPTIMISED = 512  # Rows. Each takes hundreds of passes, where a decoder takes one.
 
 
@@ -93,7 +94,9 @@ def inversion_entries(modality: Modality, effort: Effort) -> list[Table]:
     """The decoder comes first."""
     decoder = {"name": "decoder", "id": PREFIX + "decoder", "images": (rows := modality.inverted_rows)}
     optimisation = {"name": "optimisation", "id": PREFIX + "optimisation", "images": min(rows, MOST_OPTIMISED)}
-    return [decoder, optimisation] if effort is FULL else [decoder | effort.decoder]
+    # Each decoder does best by the measure that it is trained on, and each measure has a limit.
+    for_ssim = [decoder | {"id": PREFIX + "decoder-for-ssim", "ssim_weight": SSIM_WEIGHT}] * (modality.kind == "images")
+    return [decoder, *for_ssim, optimisation] if effort is FULL else [decoder | effort.decoder]
 
 
 def in_plain_words(text: str) -> str:

@@ -28,7 +28,7 @@ ONLY_FINISHED = (
 class Measurer:
     def __init__(self, suite: Suite, outsider: Sequence[CellResults], out: Path) -> None:
         self._suite, self._out = suite, out
-        self._suite_inversions = {table["id"] for table in suite.inversions(suite.top)}
+        self._suite_inversions = {table["id"] for effort in suite.efforts for table in suite.inversions(effort)}
         trained = suite.settings.attacker == "training-images"
         self._outsider_stopped = trained and all(EFFORT in each.cell.point for each in outsider)
         self._short_outsider = self._outsider_stopped or (trained and suite.quick)

@@ -99,7 +99,9 @@ class Suite:
         return inversion_id in {each.id for each in self._config.inversion}
 
     def inversions(self, effort: Effort) -> list[Table]:
-        return inversion_entries(self._dataset.modality, effort)
+        """The full ones take minutes, so a pass waits for them only if it rests on them."""
+        idle = effort is FULL and self.settings.stop_early and not self.settings.limits_inversion
+        return [] if idle else inversion_entries(self._dataset.modality, effort)
 
     def defences(self, name: str) -> list[Defence]:
         entries = self._tables.values.get("defence", [])

@@ -9,11 +9,15 @@ from splitaudit.config.schema import Config
 from splitaudit.runs.folder import RunFolder, RunPlan
 from splitaudit.runs.permissions import make_private
 from splitaudit.runs.prepare import Preparation, environment, prepare_run
+from splitaudit_core.defences import Defence
+from splitaudit_core.defences.guard import Guard
 from splitaudit_core.errors import InputError
 from splitaudit_core.models.architecture import LAYOUT
 from splitaudit_core.models.layout import other_python
 from splitaudit_core.parties import INITIAL_WEIGHTS, Party, ServerParty, lock_folder
 from splitaudit_core.runtime.files import read_tensors, write_bytes, write_json
+
+OLD_TOLERANCE = 5.0  # The guard's default in release 0.1.
 
 
 def reopen_run(config: Config, out: Path, inputs: Inputs | None = None) -> RunPlan:
@@ -21,7 +25,8 @@ def reopen_run(config: Config, out: Path, inputs: Inputs | None = None) -> RunPl
     run = RunFolder(out)
     if run.unfinished.exists() or not (out / RunPlan.file_name).exists():
         return prepare_run(config, out, inputs)
-    plan, preparation = RunPlan.read(out), Preparation(config, inputs)
+    plan = RunPlan.read(out)
+    preparation = Preparation(_with_earlier_defaults(config, plan.config), inputs)
     if changes := list(differences(_earlier_identity(run, plan, preparation), preparation.identity)):
         raise InputError(f"cannot resume {out} under a different config: {'; '.join(changes)}")
     make_private(out)
@@ -38,6 +43,18 @@ def reopen_run(config: Config, out: Path, inputs: Inputs | None = None) -> RunPl
             run.records.reopen([each.id for each in plan.attacks], [each.id for each in plan.config.inversion])
             (plan := plan.model_copy(update={"environment": environment(plan.config.compute)})).write(out)
     return plan
+
+
+def _with_earlier_defaults(config: Config, earlier: Config) -> Config:
+    """A run that began under the guard's earlier default goes on under it."""
+    if not any(isinstance(each, Guard) and each.tolerance == OLD_TOLERANCE for each in earlier.defence):
+        return config
+
+    def kept(defence: Defence) -> Defence:
+        unset = isinstance(defence, Guard) and "tolerance" not in defence.model_fields_set
+        return defence.model_copy(update={"tolerance": OLD_TOLERANCE}) if unset else defence
+
+    return config.changed(defence=tuple(map(kept, config.defence)))
 
 
 def _check_minimum(run: RunFolder, plan: RunPlan, config: Config) -> None:

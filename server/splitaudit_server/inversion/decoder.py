@@ -38,12 +38,19 @@ def train_decoder(
     optimiser = Soap([{"params": list(decoder.parameters())}])
     order = shuffled_rows(len(targets), settings.steps * settings.batch_size, generator).view(settings.steps, -1)
 
-    parts = replica.architecture.modality.parts_for(settings.batch_size, DECODER_SIZE)
+    modality = replica.architecture.modality
+    parts = modality.parts_for(settings.batch_size, DECODER_SIZE)
+    # Where a defence hides brightness, the squared error alone is mostly noise, and leaves the detail unlearned.
+    weight = settings.ssim_weight * float(check_targets.var()) if modality.kind == "images" else 0
+
+    def error_of(outputs: Tensor, wanted: Tensor) -> Tensor:
+        error = F.mse_loss(outputs, wanted)
+        return error + weight * (1 - modality.similarity(outputs, wanted).mean()) if weight else error
 
     def loss(batch: Tensor, wanted: Tensor) -> Tensor:
         with compute.fast():
             outputs = decoder.train()(batch)
-        return F.mse_loss(outputs, wanted)
+        return error_of(outputs, wanted)
 
     @torch.no_grad()
     def decode(batch: Tensor) -> Tensor:
@@ -57,7 +64,7 @@ def train_decoder(
         optimiser.step()
         optimiser.zero_grad()
         if (settings.steps - 1 - step) % math.ceil(settings.steps / CHECKS) == 0:
-            error = F.mse_loss(decode(check_activations), check_targets).item()
+            error = error_of(decode(check_activations), check_targets).item()
             replica.metrics.record(inversion=settings.id, step=step, loss=error)
             if error < best_error:
                 best_error, best = error, snapshot(decoder.state_dict())

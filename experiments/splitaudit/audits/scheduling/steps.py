@@ -74,8 +74,8 @@ def _steps_in(cell: Cell, effort: Effort, suite: Suite, loads: Loads) -> Iterato
     for attack in config.attack:
         wanted = attacked or (shown and suite.role(attack.id) == "own")
         yield part("attack", attack=(attack,), wanted=wanted, telling=suite.can_show_theft(attack))
-    usual = tuple(each for each in config.inversion if each not in own_inversions)
-    yield part("inversion", inversion=usual, wanted=for_figures, telling=limits.limits_inversion)
+    if usual := tuple(each for each in config.inversion if each not in own_inversions):
+        yield part("inversion", inversion=usual, wanted=for_figures, telling=limits.limits_inversion)
     if own_inversions:
         yield part("inversion", inversion=own_inversions, wanted=shown, telling=limits.limits_inversion)
     if cost_trials(config):

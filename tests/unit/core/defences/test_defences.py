@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 import splitaudit
 from splitaudit_core.data.images.format import ImageFormat
 from splitaudit_core.defences.answers import GradientClipping, GradientNoise, GradientQuantisation
+from splitaudit_core.defences.contrast import ContrastNormalisation
+from splitaudit_core.defences.decoy import Decoy
 from splitaudit_core.defences.penalties import DistanceCorrelation
 from splitaudit_core.defences.perturbations import Dropout, LaplaceNoise, TopK
 from splitaudit_core.defences.ressfl import Bottleneck
@@ -86,3 +88,28 @@ def test_a_bottleneck_gives_the_server_its_shape_back(shape, stride):
 def test_a_defence_that_cannot_work_is_refused(config, tmp_path, tables, message):
     with pytest.raises(splitaudit.InputError, match=message):
         splitaudit.prepare(config(**tables), tmp_path / "run")
+
+
+@pytest.mark.parametrize("shape", [(3, 32, 32), (1, 8, 12), (3, 96, 64)])
+def test_contrast_normalisation_forgets_brightness_and_contrast_however_pixels_are_scaled(shape):
+    pixels, outputs = 0.2 + 0.6 * torch.rand(4, *shape), []
+    for mean, std in ((0.0, 1.0), (0.5, 0.25), (0.0, 1 / 255)):
+        modality = ImageFormat(shape=shape, mean=(mean,) * shape[0], std=(std,) * shape[0])
+        layer = ContrastNormalisation().input_layer(modality)
+        outputs += [
+            std * layer(modality.from_values(each))
+            for each in (pixels, 0.7 * pixels + 0.3 * torch.rand(shape[0], 1, 1))
+        ]
+    for each in outputs:
+        torch.testing.assert_close(each, outputs[0], atol=0.02, rtol=0.02)
+    assert outputs[0].std() == pytest.approx(0.25, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "features"), [((6, 8, 8), 96), ((6, 2, 9), 48), ((7, 7, 24), 384), ((20,), 20), ((17, 12), 48)]
+)
+def test_a_decoy_is_linear_in_the_averages_of_any_activations(shape, features):
+    head = Decoy().decoy_for(shape, ImageFormat(shape=(3, 32, 32)), 10).eval()
+    first, second = torch.randn(2, 3, *shape)
+    assert head[-1].in_features == features
+    torch.testing.assert_close(head(first.lerp(second, 3)), head(first).lerp(head(second), 3), atol=1e-5, rtol=0)
