@@ -1,6 +1,6 @@
 """What every defence has in common."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -31,7 +31,7 @@ class Screening:
     action: Action
     strikes: int
     forgiveness: float  # Of a strike, for each batch that passes.
-    margins: Margins
+    margins_at: Callable[[float], Margins]
 
     @property
     def withholds(self) -> bool:
@@ -133,10 +133,14 @@ class Detector(Defence):
 
     @property
     def screening(self) -> Screening:
-        return Screening(self.action, self.strikes, self.forgiveness, self.margins())
+        return Screening(self.action, self.strikes, self.forgiveness, self.margins_at)
 
     def margins(self) -> Margins:
         return Margins()
+
+    def margins_at(self, skew: float) -> Margins:
+        """Where an honest batch's commonest label usually has this much more than an even share."""
+        return self.margins()
 
 
 def screening_of(defences: Iterable[Defence]) -> Screening | None:

@@ -1,7 +1,9 @@
 """The guard: a detector that compares each batch with honest traffic. docs/defences.md explains it."""
 
+from statistics import median
 from typing import Literal
 
+import numpy as np
 from pydantic import AliasChoices, BaseModel, Field
 
 from splitaudit_core.defences.base import Detector, Margins
@@ -14,18 +16,24 @@ WARM_UP = 3  # A reference client's first batches only calibrate.
 REFERENCE_BATCHES, MIN_WINDOW = 40, 4  # In all, and from each reference client.
 # The least standard deviation assumed of each signal, since the next honest client may be less like the others.
 LEAST_SPREADS = {"errors": 1 / 12, "skew": 0.05, "repeats": 0.1, "drift": 0.1}
+# The default tolerances, and how far the commonest label of honest batches is over an even share at each.
+# The strict one stops an attacker with no data, but would eject clients whose shards differ.
+STRICT, LENIENT, EVEN, SKEWED = 3.0, 5.0, 0.08, 0.14
 
 
 class Guard(Detector):
     name: Literal["guard"] = "guard"
-    tolerance: Positive = 3.0
+    tolerance: Positive | None = None
 
     def check(self, training: TrainingSettings) -> None:
         if training.clients < 2:
             raise ValueError("defence.guard compares each client with others, so training.clients must be 2 or more")
 
-    def margins(self) -> Margins:
-        return Margins(**{signal: self.tolerance * spread for signal, spread in LEAST_SPREADS.items()})
+    def tolerance_at(self, skew: float) -> float:
+        return self.tolerance or float(np.interp(skew, (EVEN, SKEWED), (STRICT, LENIENT)))
+
+    def margins_at(self, skew: float) -> Margins:
+        return Margins(**{signal: self.tolerance_at(skew) * spread for signal, spread in LEAST_SPREADS.items()})
 
     def server_part(self, setup: ServerSetup) -> ServerPart:
         return AnomalyDetector(self, setup)
@@ -71,7 +79,10 @@ class AnomalyDetector(ServerPart):
         if not peers or (history.is_reference and history.batches <= WARM_UP):
             return None
         usual, settings = [each for peer in peers for each in peer.recent], self._settings
-        return dict(objections(signals, usual, self._setup.classes, settings.tolerance, settings.margins()))
+        skew = median(each.skew for each in usual) - 1 / self._setup.classes
+        return dict(
+            objections(signals, usual, self._setup.classes, settings.tolerance_at(skew), settings.margins_at(skew))
+        )
 
     def exclude(self, client: str) -> None:
         self._state.clients[client].flagged = True

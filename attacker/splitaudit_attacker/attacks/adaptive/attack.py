@@ -55,7 +55,8 @@ class Adaptive(Attack):
         transcript, source = Transcript(self.memory_gb * 1e9, window), InputSource(bench, oracle.remaining, None)
         details: dict[str, int | float | str] = {}
         if screening := bench.screening:
-            details = _ask_in_disguise(bench, Disguise(bench, screening.margins, source), transcript)
+            margins = screening.margins_at(bench.honest.label_share - 1 / bench.architecture.classes)
+            details = _ask_in_disguise(bench, Disguise(bench, margins, source), transcript)
         else:
             for _ in bench.metrics.track("collecting gradients", oracle.remaining, oracle.batch_size):
                 rows = min(oracle.batch_size, oracle.remaining)

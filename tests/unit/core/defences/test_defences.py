@@ -10,6 +10,7 @@ from splitaudit_core.data.images.format import ImageFormat
 from splitaudit_core.defences.answers import GradientClipping, GradientNoise, GradientQuantisation
 from splitaudit_core.defences.contrast import ContrastNormalisation
 from splitaudit_core.defences.decoy import Decoy
+from splitaudit_core.defences.guard import Guard
 from splitaudit_core.defences.penalties import DistanceCorrelation
 from splitaudit_core.defences.perturbations import Dropout, LaplaceNoise, TopK
 from splitaudit_core.defences.ressfl import Bottleneck
@@ -113,3 +114,9 @@ def test_a_decoy_is_linear_in_the_averages_of_any_activations(shape, features):
     first, second = torch.randn(2, 3, *shape)
     assert head[-1].in_features == features
     torch.testing.assert_close(head(first.lerp(second, 3)), head(first).lerp(head(second), 3), atol=1e-5, rtol=0)
+
+
+def test_the_guard_is_strict_by_default_only_where_labels_are_even():
+    assert [Guard().tolerance_at(skew) for skew in (0.04, 0.11, 0.3)] == pytest.approx([3, 4, 5])
+    assert [Guard(tolerance=4).tolerance_at(skew) for skew in (0.04, 0.3)] == [4, 4]
+    assert Guard().screening.margins_at(0.3) == Guard(tolerance=5).screening.margins_at(0)
