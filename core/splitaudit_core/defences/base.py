@@ -47,7 +47,6 @@ class Defence(Settings):
 
     on_client: ClassVar[bool] = False  # It changes the client half.
     on_server: ClassVar[bool] = False  # It changes what the server answers.
-    needs_training: ClassVar[bool] = False  # It is part of the model, so the victim must be trained under it.
     has_decoy: ClassVar[bool] = False  # No answer depends on the server's real layers.
     per_client: ClassVar[bool] = False  # It limits each client on its own, so colluders get further than one.
 
@@ -61,7 +60,11 @@ class Defence(Settings):
         cls.on_client |= overrides("input_layer", "layers", "layers_for", "penalty", "client_part")
         cls.has_decoy |= overrides("decoy_for")
         cls.on_server |= cls.has_decoy or overrides("answer", "server_part", "query_limit")
-        cls.needs_training |= cls.on_client or cls.has_decoy
+
+    @property
+    def needs_training(self) -> bool:
+        """It is part of the model, so the victim must be trained under it."""
+        return self.on_client or self.has_decoy
 
     @property
     def label(self) -> str:
@@ -135,12 +138,9 @@ class Detector(Defence):
     def screening(self) -> Screening:
         return Screening(self.action, self.strikes, self.forgiveness, self.margins_at)
 
-    def margins(self) -> Margins:
-        return Margins()
-
     def margins_at(self, skew: float) -> Margins:
         """Where an honest batch's commonest label usually has this much more than an even share."""
-        return self.margins()
+        return Margins()
 
 
 def screening_of(defences: Iterable[Defence]) -> Screening | None:

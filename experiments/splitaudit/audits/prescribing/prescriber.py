@@ -27,8 +27,10 @@ class Prescriber:
 
     def search(self) -> None:
         """Only where some setting is unsafe, and none passes."""
+        if not self._suite.prescribes:
+            return
         verdicts = {each.verdict for each in self._audit.judged()}
-        if not self._suite.prescribes or "meets the limits" in verdicts or "unsafe" not in verdicts:
+        if "meets the limits" in verdicts or "unsafe" not in verdicts:
             return
         if obstacle := self._suite.obstacle():
             self._obstacle = obstacle
