@@ -23,6 +23,11 @@ FEWEST_AT_ONCE, MOST_AT_ONCE, NUMBERS_AT_ONCE = 16, 128, 1 << 22
 OWN_STATISTICS = "the training set's own statistics"
 
 
+def has_channels_last(activation_shape: tuple[int, ...]) -> bool:
+    """As the square maps of some vision transformers have."""
+    return len(activation_shape) == 3 and activation_shape[0] == activation_shape[1] != activation_shape[2]
+
+
 class Modality(Settings, ABC):
     """Every party knows it, since each client needs it to prepare its own data."""
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from splitaudit_core.data.modality import Modality
+from splitaudit_core.data.modality import Modality, has_channels_last
 from splitaudit_core.defences.base import Defence
 from splitaudit_core.settings import Count, Index
 
@@ -35,10 +35,9 @@ class CellAverages(nn.Module):
     def forward(self, activations: Tensor) -> Tensor:
         if activations.dim() <= 2:
             return activations.reshape(len(activations), -1)
-        # Tokens have their features last, and so do the square maps of some vision transformers.
-        if not self._spatial_axes:
+        if not self._spatial_axes:  # Tokens have their features last.
             activations = activations.movedim(-1, 1).flatten(2)
-        elif activations.dim() == 4 and activations.shape[1] == activations.shape[2] != activations.shape[3]:
+        elif has_channels_last(activations.shape[1:]):
             activations = activations.movedim(-1, 1)
         cells = [min(self._grid, side) for side in activations.shape[2:]]
         return getattr(F, f"adaptive_avg_pool{len(cells)}d")(activations, cells).flatten(1)

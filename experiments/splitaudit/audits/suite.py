@@ -6,9 +6,10 @@ from dataclasses import replace
 from splitaudit.audits.entries import Table, against_decoy, attack_entries, holding_of, inversion_entries
 from splitaudit.audits.results import UNDEFENDED, Role
 from splitaudit.audits.scheduling.efforts import EFFORT, FULL, Effort, efforts_for
+from splitaudit.config.derived import UNTRAINED, first_weights
 from splitaudit.config.inputs import Inputs
 from splitaudit.config.loading import ConfigTables
-from splitaudit.config.schema import NOTHING_PUBLIC, Config
+from splitaudit.config.schema import Config
 from splitaudit.runs.attackers import earliest_start, last_answered
 from splitaudit.runs.clients import steps_per_epoch
 from splitaudit.sweeps.grid import CASE, CUT, Cell, expand
@@ -172,8 +173,7 @@ class Suite:
         inversions = [table for table in self.inversions(self.top) if table["name"] in names]
         tables = self._base(self.top)
         if any(self._built_in):  # These weights work only under their defences, so the control trains its own.
-            model = {"weights": "", "start_from": "", "trained": False, "already_defended": False}
-            tables.values["model"] |= model | {"public_weights": self._config.public_weights or NOTHING_PUBLIC}
+            tables.change(model=UNTRAINED | first_weights(self._config))
             tables.set("training.epochs", self._config.plan.honest_epochs)
         return self._frozen_cell("control", cut, tables, attacks, inversions, [])
 

@@ -72,6 +72,12 @@ class ConfigTables:
                 raise InputError(f"{key}: {'.'.join(parents)} is not a table{hint}")
             table[name] = value
 
+    def change(self, **tables: Mapping[str, Any]) -> None:
+        """Set these keys of each table, and drop those whose value is None."""
+        for name, keys in tables.items():
+            table = self.values.get(name, {}) | copy_tables(keys)
+            self.values[name] = {key: value for key, value in table.items() if value is not None}
+
     def copy(self) -> Self:
         return replace(self, values=copy_tables(self.values))
 

@@ -39,8 +39,11 @@ def resolve_paths(tables: dict[str, Any], base: Path) -> None:
     if isinstance(model := tables.get("model"), dict):
         _resolve_code(model, "model.name", base)
         _resolve(model, "model.weights", base)
-        _resolve(model, "model.start_from", base)
-        _resolve_public_weights(model, base)
+        _resolve_weights(model, "model.start_from", base)
+        if _says_none(model.get("public_weights")):
+            model["public_weights"] = NOTHING_PUBLIC
+        else:
+            _resolve_weights(model, "model.public_weights", base)
     for kind in LISTS:
         for index, entry in enumerate(entries if isinstance(entries := tables.get(kind), list | tuple) else ()):
             _resolve(entry, f"{kind}.{index}.data", base, NAMED)
@@ -71,14 +74,13 @@ def _resolve_code(table: object, key: str, base: Path) -> None:
         table["name"] = f"{absolute_path(file, base, key)}:{member}"
 
 
-def _resolve_public_weights(model: dict[str, Any], base: Path) -> None:
-    key, source = "model.public_weights", model.get("public_weights")
-    if _says_none(source):
-        model["public_weights"] = NOTHING_PUBLIC
-    elif not (isinstance(source, str) and source.startswith(HUB)):
+def _resolve_weights(model: dict[str, Any], key: str, base: Path) -> None:
+    """They may be on the Hugging Face hub."""
+    source = model.get(name := key.rpartition(".")[2])
+    if not (isinstance(source, str) and source.startswith(HUB)):
         _resolve(model, key, base)
     elif (place := source.removeprefix(HUB)).startswith((".", "/", "~")) or BACKSLASH_OR_ESCAPE.search(place):
-        model["public_weights"] = f"{HUB}{absolute_path(place, base, key)}"
+        model[name] = f"{HUB}{absolute_path(place, base, key)}"
 
 
 def _says_none(value: object) -> bool:

@@ -134,6 +134,11 @@ class Config(Settings):
         return None if source == NOTHING_PUBLIC else source
 
     @property
+    def starts_from_public(self) -> bool:
+        """Both keys name the same weights, so training takes from them what an attacker would."""
+        return bool(self.model.start_from) and self.model.start_from == self.model.public_weights
+
+    @property
     def reading(self) -> Reading:
         data, model = self.data, self.model
         # The order of the classes matters only to a model that has met them.

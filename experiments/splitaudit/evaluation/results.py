@@ -99,7 +99,7 @@ class GuardResult(BaseModel):
 class Cost(Caveated):
     """Two honest trainings that differ only in the defences."""
 
-    afresh: bool  # Both started from random weights, and neither is the victim.
+    afresh: bool  # Both started from random or public weights, and neither is the victim.
     accuracy: float | None = None
     undefended_accuracy: float | None = None
     accuracy_lost: float | None = None

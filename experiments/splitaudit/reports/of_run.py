@@ -125,7 +125,7 @@ def _defence_lines(results: Results) -> Iterator[str]:
         yield f"Defences: {names}. Their cost in accuracy was not measured."
     else:
         yield (
-            f"Defences: {names}. Honest training{' from random weights' * cost.afresh} reaches {cost.accuracy:.1%} "
+            f"Defences: {names}. Honest training{' from the start' * cost.afresh} reaches {cost.accuracy:.1%} "
             f"under them and {cost.undefended_accuracy:.1%} without: a cost of {100 * cost.accuracy_lost:.1f} points."
         )
         if cost.balanced_accuracy_lost is not None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from splitaudit.backends.machines import machines_at
-from splitaudit.config.derived import cost_trials, training_alone, with_victim
+from splitaudit.config.derived import cost_trials, training_alone, victim_keys
 from splitaudit.config.identity import short_name
 from splitaudit.config.inputs import Inputs
 from splitaudit.config.schema import Config
@@ -118,7 +118,8 @@ class Sweep:
         assessment = {"cost": False, "adapt": False}
         config = group.config.changed(attack=tuple(pending.values()), inversion=inversions, assessment=assessment)
         if victim:
-            config = with_victim(config, victim.records.victim, RunPlan.read(victim.root).architecture.modality)
+            modality = RunPlan.read(victim.root).architecture.modality
+            config = config.changed(**victim_keys(config, victim.records.victim, modality))
         run = RunFolder(folder / short_name([*pending, bool(inversions)]))
         with self._preparing:
             plan = reopen_run(config, run.root, self._inputs)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -22,6 +21,7 @@ from splitaudit.victim.checks import (
 )
 from splitaudit.victim.known_values import known_values, restart, unknown_and_unfittable
 from splitaudit.victim.own_model import OwnModel, own_model
+from splitaudit.victim.public_weights import read_public_weights, weights_file
 from splitaudit_core.data.modality import Modality
 from splitaudit_core.data.reading.dataset import Dataset
 from splitaudit_core.errors import InputError
@@ -136,12 +136,14 @@ def build_victim(config: Config, dataset: Dataset) -> Victim:
 def given_weights(config: Config, model: nn.Module) -> Weights:
     """Those in `model.weights` or `model.start_from`, if any."""
     path = config.model.weights or config.model.start_from
-    return without_wrappers(read_weights(Path(path)), model) if path else {}
+    return without_wrappers(read_weights(weights_file(path, "model.start_from")), model) if path else {}
 
 
 def load_given(model: SplitModel, weights: Weights, config: Config) -> None:
     if path := config.model.weights or config.model.start_from:
-        if not config.plan.pretrained:
+        if config.starts_from_public:
+            weights = model.whole.state_dict() | read_public_weights(path, model)
+        elif not config.plan.pretrained:
             weights = _as_a_start(model, weights, new_head=not config.model.weights)
         load_weights(model.whole, weights, path)
 

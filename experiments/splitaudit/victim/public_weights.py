@@ -19,7 +19,7 @@ LEAST_USED = 0.5  # Of the file's numbers, or of the model's. A head for 1,000 c
 def read_public_weights(source: str, model: SplitModel) -> Weights:
     """The tensors that the model has a place for. Its other layers, such as a new head, start afresh."""
     own = model.whole.state_dict()
-    found = without_wrappers(read_weights(_file(source)), model.whole)
+    found = without_wrappers(read_weights(weights_file(source, KEY)), model.whole)
     misfits = {name.rpartition(".")[0] for name in own.keys() & found.keys() if own[name].shape != found[name].shape}
     # A layer starts afresh as a whole: a bias means nothing beside other weights.
     public = {
@@ -48,16 +48,16 @@ def _numbers(weights: Weights) -> int:
     return sum(value.numel() for value in weights.values())
 
 
-def _file(source: str) -> Path:
+def weights_file(source: str, key: str) -> Path:
     if not source.startswith(HUB):
         return Path(source)
     if (folder := Path(name := source.removeprefix(HUB))).is_absolute():
         return folder / HUB_FILE
     if not find_spec("huggingface_hub"):
-        raise InputError(f"{KEY}: {source} needs splitaudit's extra, as in pip install '.[hf]'")
+        raise InputError(f"{key}: {source} needs splitaudit's extra, as in pip install '.[hf]'")
     from huggingface_hub import hf_hub_download
 
     try:
         return Path(hf_hub_download(name, HUB_FILE))
     except Exception as error:  # Its HTTP client's errors share no base class with its own.
-        raise InputError(f"{KEY}: cannot download {HUB_FILE} of {name}: {str(error).strip().splitlines()[0]}") from None
+        raise InputError(f"{key}: cannot download {HUB_FILE} of {name}: {str(error).strip().splitlines()[0]}") from None

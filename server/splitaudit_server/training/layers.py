@@ -135,8 +135,8 @@ class LearningLayers:
         return {prefix + name: value for prefix, each in optimisers for name, value in each.velocity.items()}
 
     def load_velocity(self, velocity: Weights) -> None:
-        for name, value in self.velocity().items():
-            value.copy_(velocity[name])
+        for prefix, each in self._optimisers.items():
+            each.load({name: velocity[prefix + name] for name in each.velocity})
 
 
 class _Learner:

@@ -5,6 +5,7 @@ import math
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from splitaudit_core.data.modality import has_channels_last
 from splitaudit_core.settings import Level
 
 LEVELS = {"L0": (16, 0), "L1": (16, 0), "L2": (32, 2), "L3": (64, 4)}  # Channels, and units in the middle.
@@ -52,7 +53,7 @@ class _Maps(nn.Module):
         super().__init__()
         self._side = side = math.isqrt(shape[0])
         self._tokens = len(shape) == 2 and side > 1 and shape[0] - side**2 <= 2  # A transformer's, class tokens first.
-        self._channels_last = len(shape) == 3 and shape[0] == shape[1] != shape[2]
+        self._channels_last = has_channels_last(shape)
         self.spread: nn.Module | None = None
         if self._tokens:
             self.shape: tuple[int, ...] = (shape[1], side, side)

@@ -8,9 +8,10 @@ import tomli_w
 
 from splitaudit.audits.prescribing.candidates import Candidate
 from splitaudit.audits.results import Prescription
+from splitaudit.config.derived import victim_keys
 from splitaudit.config.loading import ConfigTables, copy_tables
 from splitaudit.config.paths import resolve_paths
-from splitaudit.config.schema import NOTHING_PUBLIC, Config
+from splitaudit.config.schema import Config
 from splitaudit.runs.folder import RunFolder, RunPlan
 from splitaudit.sweeps.grid import CUT
 from splitaudit_core.runtime.files import write_bytes
@@ -37,20 +38,13 @@ def for_training(tables: ConfigTables) -> Config:
     """It takes place where the audit does, so no other party's server sees it."""
     tables = tables.copy()
     tables.values |= {"attack": [], "inversion": []}
-    tables.values.pop("transfer", None)
-    return tables.config().changed(training={"mode": "frozen"}, assessment={"cost": False})
+    return tables.config().changed(training={"mode": "frozen"}, assessment={"cost": False}, transfer=None)
 
 
 def with_weights(tables: ConfigTables, victim: RunFolder) -> ConfigTables:
     """As if the user had brought this run's victim, with all that its training settled."""
     tables, plan = tables.copy(), RunPlan.read(victim.root)
-    public, modality = tables.copy().config().public_weights or NOTHING_PUBLIC, plan.architecture.modality
-    model = {"weights": str(victim.records.victim), "public_weights": public, "already_defended": True}
-    tables.values["model"] = {
-        key: value for key, value in tables.values["model"].items() if key != "start_from"
-    } | model
-    data = {"mean": list(modality.mean), "std": list(modality.std), "class_order": plan.config.reading.class_order}
-    tables.values["data"] = tables.values.get("data", {}) | {key: value for key, value in data.items() if value}
+    tables.change(**victim_keys(tables.copy().config(), victim.records.victim, plan.architecture.modality))
     return tables
 
 

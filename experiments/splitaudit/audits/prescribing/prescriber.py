@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 
-from splitaudit.audits.prescribing.candidates import Failing, Leaks, candidates_for
+from splitaudit.audits.prescribing.candidates import Leaks, candidates_for
 from splitaudit.audits.prescribing.configs import write_prescription
 from splitaudit.audits.prescribing.trial import Trial
 from splitaudit.audits.results import AuditResults, CutVerdict
@@ -22,8 +22,12 @@ class Prescriber:
         self._audit, self._suite, self._limits = audit, audit.suite, audit.suite.settings
         self._trials: list[Trial] = []
         self._best: Trial | None = None
-        self._least_cost, self._unfinished = math.inf, False
+        self._unfinished = False
         self._obstacle: str | None = None
+
+    @property
+    def _least_cost(self) -> float:
+        return self._best.cost if self._best else math.inf
 
     def search(self) -> None:
         """Only where some setting is unsafe, and none passes."""
@@ -63,10 +67,10 @@ class Prescriber:
             trial.run()
             setting = trial.setting
             assert setting is not None
-            if setting.verdict == "meets the limits" and (setting.cost or 0) < self._least_cost:
-                self._best, self._least_cost = trial, setting.cost or 0
+            if setting.verdict == "meets the limits" and trial.is_cheap:
+                self._best = trial
             self._obstacle = self._beyond_any_strength(setting)
-            failings = list(self._failings(setting))
+            failings = list(trial.failings())
             waiting = [each for each in waiting if not any(candidate.rules_out(each, why) for why in failings)]
 
     def _survey(self) -> Iterator[CutVerdict]:
@@ -101,14 +105,6 @@ class Prescriber:
         cut, limits = setting.server_layers, self._limits
         activation = self._suite.model_cuts.measure(cut).activation
         return Leaks(cut, activation, any(theft(setting, limits)), any(exposure(setting, limits)))
-
-    def _failings(self, setting: CutVerdict) -> Iterator[Failing]:
-        if any(theft(setting, self._limits)):
-            yield "stolen"
-        if any(exposure(setting, self._limits)):
-            yield "exposed"
-        if (cost := setting.cost or 0) > self._limits.max_accuracy_lost or cost >= self._least_cost:
-            yield "costly"
 
     def _beyond_any_strength(self, setting: CutVerdict) -> str | None:
         """A doubt that every other candidate would meet too."""

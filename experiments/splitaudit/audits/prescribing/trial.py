@@ -1,12 +1,12 @@
 """One candidate: trained, audited like a model of the user's own, and audited again with a new seed."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from splitaudit.audits.prescribing import configs
-from splitaudit.audits.prescribing.candidates import Candidate
+from splitaudit.audits.prescribing.candidates import Candidate, Failing
 from splitaudit.audits.results import CutVerdict
 from splitaudit.audits.runner import Audit
-from splitaudit.audits.verdict import judge
+from splitaudit.audits.verdict import exposure, judge, theft
 from splitaudit.evaluation.caveats import Caveat, distinct, failure
 from splitaudit_core.errors import InputError
 
@@ -33,6 +33,24 @@ class Trial:
             setting.caveats = [Caveat(text=UNCHECKED), *setting.caveats]
         return judge(setting, self._audit.suite.settings)
 
+    @property
+    def cost(self) -> float:
+        return (setting.cost or 0) if (setting := self._unchecked()) else 0
+
+    @property
+    def is_cheap(self) -> bool:
+        """Within the limit, and cheaper than any that passed before it."""
+        return self.cost <= self._audit.suite.settings.max_accuracy_lost and self.cost < self._cost_to_beat
+
+    def failings(self) -> Iterator[Failing]:
+        setting, limits = self._unchecked(), self._audit.suite.settings
+        if setting and any(theft(setting, limits)):
+            yield "stolen"
+        if setting and any(exposure(setting, limits)):
+            yield "exposed"
+        if not self.is_cheap or (self._checked and setting and setting.verdict == "meets the limits"):
+            yield "costly"  # After a pass, only cheaper ones are of use.
+
     def run(self) -> None:
         """It stops at the first sign that the candidate is of no use.
 
@@ -44,7 +62,7 @@ class Trial:
             if self.tables.copy().config().training.mode != "scratch" and not self._train():
                 return
             self._attack(None)
-            if (first := self._unchecked()) and first.verdict == "meets the limits" and self._is_cheap():
+            if (first := self._unchecked()) and first.verdict == "meets the limits" and self.is_cheap:
                 self.tables = configs.reseeded(self.tables)
                 self._attack(self._figures)
                 self._checked = True
@@ -61,7 +79,7 @@ class Trial:
             self._figures.caveats.insert(0, failure("its training", found.work.error))
             return False
         self.tables = configs.with_weights(self.tables, found.work.training)
-        return self._is_cheap()
+        return self.is_cheap
 
     def _attack(self, earlier: CutVerdict | None) -> None:
         audit = Audit(self.tables, self._audit.launcher, candidate=self._candidate.name)
@@ -82,10 +100,6 @@ class Trial:
         drop = max((before - after for before, after in pairs if before and after is not None), default=None)
         update = {"defences": self._candidate.name, "entries": list(self._candidate.entries), "accuracy_drop": drop}
         return judge(figures.model_copy(update=update), self._audit.suite.settings)
-
-    def _is_cheap(self) -> bool:
-        cost = (setting.cost or 0) if (setting := self._unchecked()) else 0
-        return cost <= self._audit.suite.settings.max_accuracy_lost and cost < self._cost_to_beat
 
 
 def _worst_of(first: CutVerdict, second: CutVerdict) -> CutVerdict:
