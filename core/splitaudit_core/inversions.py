@@ -30,6 +30,7 @@ class DecoderInversion(Inversion):
     batch_size: BatchSize = 32
     learning_rate: Positive = 0.02
     ssim_weight: NonNegative = 0.0  # For images, in units of their variance.
+    refine_steps: Index = 0  # For images.
 
 
 class OptimisedInversion(Inversion):

@@ -1,4 +1,4 @@
-"""Local contrast normalisation, which takes brightness and colour out of an image before the model sees it."""
+"""Local contrast normalisation, which leaves the model only faint traces of an image's brightness and colour."""
 
 from typing import Literal
 

@@ -11,11 +11,11 @@ from splitaudit_core.data.stored import Stored, shuffled_rows
 from splitaudit_core.defences.client import ClientDefences
 from splitaudit_core.defences.parts import ClientSetup
 from splitaudit_core.inversions import DecoderInversion
-from splitaudit_core.models.layers import BatchNorm
 from splitaudit_core.optim.accumulation import backward_in_parts
 from splitaudit_core.optim.schedules import rate_factor
 from splitaudit_core.optim.soap import Soap
 from splitaudit_core.runtime.files import snapshot
+from splitaudit_server.inversion.refinement import with_refinement
 from splitaudit_server.inversion.replica import Replica
 
 MAX_CACHE_BYTES = 10**9
@@ -69,6 +69,8 @@ def train_decoder(
             if error < best_error:
                 best_error, best = error, snapshot(decoder.state_dict())
     decoder.load_state_dict(best)
+    if settings.refine_steps and modality.kind == "images":
+        return with_refinement(decode, replica, (check_activations, check_targets), error_of, settings.refine_steps)
     return decode
 
 
@@ -78,8 +80,7 @@ class _Views:
     def __init__(self, replica: Replica, data: Stored, generator: torch.Generator) -> None:
         self.data, self._replica, self._generator = data, replica, generator
         self._modality = replica.architecture.modality
-        by_batch = any(isinstance(each, BatchNorm) and not each.track_running_stats for each in replica.half.modules())
-        batch_matters = by_batch or replica.half.training or replica.architecture.defences
+        batch_matters = replica.mixes_rows or replica.architecture.defences
         self._rows = replica.rows if batch_matters else min(replica.rows, self._modality.rows_at_once)
         setup = ClientSetup(replica.half, self._modality, replica.activation_shape, replica.compute, learns=False)
         self._defences = ClientDefences(replica.architecture.defences, setup)

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -51,9 +52,10 @@ def _invert(context: ServerContext, settings: AnyInversion) -> tuple[list[tuple[
     replica = Replica(half, party.architecture, context.cut.packed_shape, len(targets[0]), compute, context.metrics)
     if isinstance(settings, DecoderInversion):
         own_data = read_stored(context.records.own_data(settings.id), compute.device)
-        values = train_decoder(settings, replica, own_data, generator)(torch.cat(targets))
+        rebuild = train_decoder(settings, replica, own_data, generator)
     else:
-        values = torch.cat([descend(settings, replica, target, generator) for target in targets])
+        rebuild = partial(descend, settings, replica, generator=generator)
+    values = torch.cat([rebuild(target) for target in targets])
     if not all_finite(values):
         raise RunError("it diverged: lower its learning_rate")
     return list(batches), values

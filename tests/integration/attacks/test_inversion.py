@@ -29,6 +29,12 @@ def test_a_frozen_victims_clients_are_seen_through_a_shallow_cut(frozen, tmp_pat
     assert set(load_file(run / "server" / "inversions" / "decoder" / "images.safetensors")) == {"pixels"}
 
 
+def test_refining_a_decoders_images_sharpens_them(frozen, tmp_path):
+    inversions = [DECODER, DECODER | {"id": "refined", "refine_steps": 50}]
+    plain, refined = run_in_threads(frozen(inversion=inversions), tmp_path / "run").inversions
+    assert (refined.mse < plain.mse / 2, refined.ssim > plain.ssim) == (True, True)
+
+
 def test_the_server_inverts_what_it_received_at_the_epoch_that_was_asked(config, tmp_path):
     settings = config(model={"name": "small_without_dropout"}, inversion=[DECODER | {"epoch": 1, "images": 64}])
     (result,) = run_in_threads(settings, run := tmp_path / "run").inversions
