@@ -11,7 +11,7 @@ from splitaudit_attacker.attacks.drift import Drift
 from splitaudit_attacker.attacks.emgan import Emgan
 from splitaudit_attacker.attacks.gan import Gan
 from splitaudit_attacker.attacks.gm import GradientMatching
-from splitaudit_attacker.attacks.predictions import Copycat, DataFree, Knockoff
+from splitaudit_attacker.attacks.predictions import Copycat, DataFree, Distil, Knockoff
 from splitaudit_attacker.attacks.probe.attack import Probe
 from splitaudit_attacker.attacks.public import Public
 from splitaudit_attacker.attacks.softtrain import SoftTrain
@@ -32,6 +32,7 @@ BuiltIn = Annotated[
     | Drift
     | Copycat
     | Knockoff
+    | Distil
     | DataFree,
     Field(discriminator="name"),
 ]

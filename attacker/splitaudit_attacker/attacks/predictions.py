@@ -2,23 +2,28 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
-from typing import ClassVar, Literal
+from functools import partial
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from splitaudit_attacker.attacks.base import Attack
+from splitaudit_attacker.attacks.base import Attack, Findings, short_of_memory
 from splitaudit_attacker.attacks.gan import GeneratorAttack
 from splitaudit_attacker.attacks.train import sample_examples
-from splitaudit_attacker.fitting.loop import Examples, fit, fit_classifier
+from splitaudit_attacker.fitting.loop import Examples, fit, fit_classifier, prepare_server
 from splitaudit_attacker.fitting.settings import FitSettings
+from splitaudit_attacker.fitting.transcript import PROBE_FIT, PUBLIC_PROBE_FIT, STATISTICS_ROWS
 from splitaudit_attacker.synthesis.generators import build_generator
+from splitaudit_attacker.synthesis.inputs import InputSource
 from splitaudit_attacker.synthesis.statistics import adapt_to_real_data
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.images.pixels import loaded
 from splitaudit_core.data.stored import LabelledSet
+from splitaudit_core.settings import Positive
 
 PREDICTIONS_PER_GRADIENT = 5
 MAX_STORED_BYTES = 2e9
@@ -92,14 +97,47 @@ class DataFree(GeneratorAttack):
                 with torch.no_grad():
                     answers.ask(generator.sample(bench.random_labels(max(2, rows)), bench.generator)[:rows])
         bench.oracle.finish()
-
-        def distance(module: nn.Module, activations: Tensor, target: Tensor) -> Tensor:
-            gap = module(activations).float() - target
-            return F.l1_loss(gap, gap.mean(1, keepdim=True).expand_as(gap))  # A softmax hides the logits' mean.
-
         examples = Examples(len(answers), lambda rows: (answers.activations(rows), answers.log_probabilities[rows]))
-        fit(bench, bench.surrogate.server.train(), examples, distance, self.fit)
+        fit(bench, bench.surrogate.server.train(), examples, partial(_logit_error, F.l1_loss), self.fit)
         adapt_to_real_data(bench, self.fit)
+
+
+class Distil(Attack):
+    """Spend the whole budget on predictions for the inputs that `probe` would ask about, and match their logits.
+
+    `knockoff` asks once about each input that it holds, so with few of them it understates what predictions give away.
+    """
+
+    needs_predictions: ClassVar[bool] = True
+    takes_data: ClassVar[bool] = True
+    public_defaults: ClassVar[dict[str, Any]] = PUBLIC_PROBE_FIT
+
+    name: Literal["distil"] = "distil"
+    memory_gb: Positive = 4.0
+    fit: FitSettings = PROBE_FIT
+
+    def run(self, bench: Workbench) -> Findings:
+        oracle, wanted = bench.oracle, bench.oracle.remaining
+        shape, device = bench.surrogate.activation_shape(bench.modality.shape), bench.compute.device
+        count = max(1, min(wanted, int(self.memory_gb * 1e9) // (4 * math.prod(shape))))
+        source, activations = InputSource(bench, count, None), torch.empty(count, *shape, device=device)
+        answers = torch.empty(count, bench.architecture.classes, device=device)
+        for start in bench.metrics.track("asking for predictions", count, oracle.batch_size):
+            rows = slice(start, min(count, start + oracle.batch_size))
+            activations[rows] = source.activations(rows.stop - start)
+            answers[rows] = oracle.predict(activations[rows])
+        oracle.finish()
+        prepare_server(bench, activations[:STATISTICS_ROWS], self.fit)
+        examples = Examples(count, lambda numbers: (activations[numbers], answers[numbers]))
+        fit(bench, bench.surrogate.server.eval(), examples, partial(_logit_error, F.mse_loss), self.fit)
+        return Findings(warnings=(short_of_memory(count, wanted),) * (count < wanted))
+
+
+def _logit_error(
+    error: Callable[[Tensor, Tensor], Tensor], module: nn.Module, activations: Tensor, target: Tensor
+) -> Tensor:
+    gap = module(activations).float() - target
+    return error(gap, gap.mean(1, keepdim=True).expand_as(gap))  # A softmax hides the logits' mean.
 
 
 class _Answers:

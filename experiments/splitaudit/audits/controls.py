@@ -8,7 +8,7 @@ from splitaudit.audits.results import Control, CutVerdict
 from splitaudit.audits.settings import AuditSettings
 
 # The share of the victim's lead in fidelity that each must take. Train-ME has no answers to go on.
-ATTACKS = {"probe": 0.75, "adaptive": 0.75, "knockoff": 0.75, "train": 0.25}
+ATTACKS = {"probe": 0.75, "adaptive": 0.75, "knockoff": 0.75, "distil": 0.75, "train": 0.25}
 DECODER, DECODER_SHARE = "decoder", 0.5  # Of the error of guessing the mean, which it must remove.
 
 

@@ -16,7 +16,7 @@ Table = dict[str, Any]
 
 PREFIX = "audit-"  # It only keeps these ids apart from the user's own.
 OWN_ID = re.compile(rf"(?<!\S)(?:attacker-)?{PREFIX}([a-z0-9-]+)(?:@\w+)?(?![^\s:,])")
-SSIM_WEIGHT = 1.5
+SSIM_WEIGHT, REFINE_STEPS = 1.5, 200
 MOST_OPTIMISED = 512  # Rows. Each takes hundreds of passes, where a decoder takes one.
 
 
@@ -48,7 +48,7 @@ def _all_entries(
             "training-images" if "samples" in keys else "other-images" if "data" in keys else "no-data"
         )
         table: Table = {"name": name, "id": PREFIX + title, "queries": queries}
-        table |= {"memory_gb": settings.memory_gb} if name == "probe" else {}
+        table |= {"memory_gb": settings.memory_gb} if name in ("probe", "distil") else {}
         return Entry(role, holding, table | ({"fit": dict(effort.fit)} if quick else {}) | keys)
 
     for divisor in (10,) if quick else (100, 10):
@@ -67,6 +67,7 @@ def _all_entries(
         if other:
             yield entry("attack", "knockoff", "knockoff-other-images", **other)
         yield entry("attack", "knockoff", "knockoff-training-images", **held, **other)
+        yield entry("attack", "distil", "distil", **holdings[settings.attacker])
     yield entry("attack", "probe", "probe")
     yield entry("attack", "probe", "probe-training-images", **held)
     if other:
@@ -94,9 +95,13 @@ def inversion_entries(modality: Modality, effort: Effort) -> list[Table]:
     """The decoder comes first."""
     decoder = {"name": "decoder", "id": PREFIX + "decoder", "images": (rows := modality.inverted_rows)}
     optimisation = {"name": "optimisation", "id": PREFIX + "optimisation", "images": min(rows, MOST_OPTIMISED)}
+    if effort is not FULL:
+        return [decoder | effort.decoder]
+    if modality.kind != "images":
+        return [decoder, optimisation]
+    decoder |= {"refine_steps": REFINE_STEPS}
     # Each decoder does best by the measure that it is trained on, and each measure has a limit.
-    for_ssim = [decoder | {"id": PREFIX + "decoder-for-ssim", "ssim_weight": SSIM_WEIGHT}] * (modality.kind == "images")
-    return [decoder, *for_ssim, optimisation] if effort is FULL else [decoder | effort.decoder]
+    return [decoder, decoder | {"id": PREFIX + "decoder-for-ssim", "ssim_weight": SSIM_WEIGHT}, optimisation]
 
 
 def in_plain_words(text: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import compress
 
 from splitaudit.audits.entries import Table, against_decoy, attack_entries, holding_of, inversion_entries
 from splitaudit.audits.results import UNDEFENDED, Role
@@ -26,6 +27,12 @@ UNNAMED = (
     "the audit does not know what these weights were fine-tuned from: name that file as model.public_weights, "
     'or set it to "none"'
 )
+UNCOSTED = "assessment.cost is false, so nothing would show what a defence costs"
+UNSEEN = "assessment.invert_training is false, so nothing would show what the server sees during training"
+EARLY_INVERSION = (
+    "an [[inversion]] has an epoch, but a defence is judged on its finished weights: remove that key, or set "
+    'training.mode to "scratch"'
+)
 
 
 class Suite:
@@ -35,7 +42,7 @@ class Suite:
         self.quick, self._tables, self._config = quick, tables, tables.copy().config()
         self._dataset = inputs.dataset(self._config)
         self.noun, self.compute = self._dataset.modality.noun, self._config.compute
-        self.epochs = self._config.plan.honest_epochs
+        self.epochs, self.gives_predictions = self._config.plan.honest_epochs, self._config.server.predictions
         self.model_cuts = ModelCuts(self._config, inputs)
         cuts = self.model_cuts.cuts()
         self.valid_cuts = [cut.server_layers for cut in cuts]
@@ -82,9 +89,17 @@ class Suite:
         return self.settings.prescribe and not (self.quick or self._config.defence)
 
     def obstacle(self) -> str | None:
-        """A doubt about the model itself, with which no defence could pass."""
-        config, caveats = resolve_model(self._config, self._inputs)
-        return next((each.text for each in caveats if each.blocks), UNNAMED if has_unnamed_start(config) else None)
+        """A doubt about the model or the config, with which no defence could pass."""
+        limits, assessment, frozen = self.settings, self._config.assessment, self._config.training.mode == "frozen"
+        config, caveats = resolve_model(self._config.changed(training={"mode": "frozen"}), self._inputs)
+        obstacles = {
+            UNNAMED: has_unnamed_start(config),
+            UNCOSTED: not assessment.cost and limits.max_accuracy_lost < 1,
+            UNSEEN: not (frozen or assessment.invert_training) and limits.limits_inversion,
+            EARLY_INVERSION: frozen and any(each.epoch is not None for each in config.inversion),
+        }
+        found = [*(each.text for each in caveats if each.blocks), *(text for text in obstacles if obstacles[text])]
+        return next(iter(found), None)
 
     def role(self, attack_id: str) -> Role:
         """An adapted attack, which the defences bring with them, is an attack of the suite too."""
@@ -149,7 +164,7 @@ class Suite:
         if not (attacks := [entry.table for entry in self._entries[effort.name] if entry.role == "outsider"]):
             return []
         cut = self.cuts[0] if any(self._built_in) else self.valid_cuts[0]
-        defences = self._defence_choices()[self.plainest]
+        defences = list(compress(self._tables.values.get("defence", []), self._built_in))
         return [self._marked(self._frozen_cell("outsider", cut, self._base(effort), attacks, [], defences), effort)]
 
     def _marked(self, cell: Cell, effort: Effort) -> Cell:

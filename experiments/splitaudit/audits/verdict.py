@@ -76,7 +76,7 @@ def _exposed_columns(inversion: InversionScore, limits: AuditSettings) -> Iterat
     return (column for column in inversion.columns if column.share_left < least)
 
 
-def _rare_categories(setting: CutVerdict) -> list[str]:
+def rare_categories(setting: CutVerdict) -> list[str]:
     """Columns of which no inversion met enough rows with an uncommon value."""
     met: dict[str, int] = {}
     for inversion in setting.inversions:
@@ -107,7 +107,7 @@ def _unmeasured(setting: CutVerdict, limits: AuditSettings) -> Iterator[str]:
         yield "the outsider's training was cut short, so the gain is not yet known"
     if limits.limits_inversion and not setting.inversions:
         yield "no inversion was measured"
-    for name in _rare_categories(setting) if limits.limits_inversion else ():
+    for name in rare_categories(setting) if limits.limits_inversion else ():
         yield (
             f'too few of the inverted rows have an uncommon value of "{name}" to show that it stays hidden: add an '
             "[[inversion]] with more `images`, or list the column in data.ignore"

@@ -84,6 +84,10 @@ class Predictor:
     def predict(self, weights: Path, title: str, variant: Variant = "same") -> Tensor:
         return self._labels(self._scores(weights, title, variant))
 
+    def predict_by_decoy(self, weights: Path) -> Tensor:
+        """As a perfect copy of this victim's decoy would."""
+        return self._labels(self._scores(weights, "the decoy", "same", by_decoy=True))
+
     def predict_once(self, weights: Path, title: str) -> Tensor:
         """For a model that many runs share. Its first batch is always computed, to show that it is the same here."""
         streamed = [] if isinstance(self._test.data, Tensor) else [self._test.data]  # Its file holds only their paths.
@@ -100,8 +104,10 @@ class Predictor:
         return torch.cat([self._architecture.task.predict(batch) for batch in scores])
 
     @torch.no_grad()
-    def _scores(self, weights: Path, title: str, variant: Variant) -> Iterator[Tensor]:
+    def _scores(self, weights: Path, title: str, variant: Variant, *, by_decoy: bool = False) -> Iterator[Tensor]:
         load_weights((model := self.model(variant)).whole, read_tensors(weights), weights)
+        if by_decoy and model.decoy:
+            model.decoy.share.fill_(1)
         client = model.client.state_dict()
         # Most surrogates keep their victim's client half, which is most of the work.
         if not all(name in self._encoded_by and value.equal(self._encoded_by[name]) for name, value in client.items()):

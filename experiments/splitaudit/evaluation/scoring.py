@@ -26,6 +26,8 @@ from splitaudit_core.runtime.files import read_tensors, write_bytes
 from splitaudit_core.runtime.metrics import METRICS, MetricsLogger
 from splitaudit_server.records import GuardReport, attack_session
 
+DECOY_MARGIN = 0.02  # In fidelity.
+
 
 @memory_errors_as(RunError, "scoring")
 def score_run(run: RunFolder, plan: RunPlan) -> Results:
@@ -115,6 +117,8 @@ class _Scorer:
             text = f"the surrogate of {plan.id} names one class for every input: its fit may have failed"
             caveats.append(Caveat(text=text))
         caveats += [Caveat(text=f"{plan.id} {warning}") for warning in report.warnings]
+        if plan.start_epoch is None and report.details.get("decoy_share") == 1:
+            caveats += self._short_of_decoy(plan.id, labels)
         figures = {
             "accuracy": self._task.score(labels, self.test.labels),
             "fidelity": self._task.score(labels, victim_labels),
@@ -128,6 +132,15 @@ class _Scorer:
             "transfer": self._transfer(self._predictor.model(variant).whole, victim_labels, victim_file),
         }
         return figures, caveats
+
+    def _short_of_decoy(self, attack_id: str, copy: Tensor) -> list[Caveat]:
+        """No control has a decoy, but the scorer can tell how good a copy of one must be."""
+        if any(each.on_server and not each.has_decoy for each in self._plan.config.defence):
+            return []  # Those defences may be why.
+        decoy = self._predictor.predict_by_decoy(self._run.records.victim)
+        reached, possible = (self._task.score(each, self.predictions.victim) for each in (copy, decoy))
+        text = f"{attack_id} failed to copy the decoy, which has {possible:.1%} fidelity, so an attacker may do better"
+        return [Caveat(text=text)] * (reached < possible - DECOY_MARGIN)
 
     def _transfer(self, surrogate: nn.Module, victim_labels: Tensor, victim_file: str) -> TransferResult | None:
         settings, right = self._plan.config.transfer, victim_labels == self.test.labels

@@ -131,6 +131,8 @@ def _prescribed(results: AuditResults) -> str | None:
         return f"No defence can be shown to work until this is settled: {results.obstacle}."
     if results.search_unfinished:
         return "Run the audit again with more --time, which continues it: it has not finished looking for a defence."
+    if undecided := next((each for each in results.candidates if each.verdict == "undecided"), None):
+        return _unsettled(undecided)
     if tried := results.candidates:
         none = (
             "the one defence that was tried did not meet"
@@ -139,6 +141,10 @@ def _prescribed(results: AuditResults) -> str | None:
         )
         return f"Give this model only to parties that you trust, or change your limits: {none} them."
     return None
+
+
+def _unsettled(setting: CutVerdict) -> str:
+    return f"The closest setting is {setting.name}, which cannot pass until this is settled: {setting.reasons[0]}."
 
 
 def _next_step(results: AuditResults) -> str:
@@ -156,7 +162,7 @@ def _next_step(results: AuditResults) -> str:
         if results.quick:
             more = f"with more test {nearest.noun} and " * no_lead
             return f"Run the audit {more}without --quick, since {nearest.name} may be safe and only that can show it."
-        return f"The closest setting is {nearest.name}, which cannot pass until this is settled: {nearest.reasons[0]}."
+        return _unsettled(nearest)
     lacks = ["keep the model from being copied"] * any(theft(nearest, limits))
     lacks += [f"hide the {nearest.noun}"] * any(exposure(nearest, limits))
     lacks += ["show that a copy gains little over an outsider"] * (no_lead and not any(theft(nearest, limits)))

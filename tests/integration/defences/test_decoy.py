@@ -144,7 +144,18 @@ def test_against_a_decoy_that_never_learned_the_attacker_fits_a_head_of_its_own(
     assert result.fidelity > 0.85
 
 
-def test_predictions_still_come_from_the_real_layers(decoyed, tmp_path):
-    attack = {"name": "knockoff", "samples": 300, "queries": 1000, "fit": {"steps": 150}}
-    settings = decoyed | {"attack": [attack], "server": {"predictions": True}}
-    assert attack_in_threads(settings, tmp_path / "run")["knockoff"].fidelity > 0.9
+def test_a_copy_that_falls_short_of_the_decoy_blocks_a_pass(decoyed, tmp_path):
+    (result,) = attack_in_threads(decoyed | {"attack": [{"name": "adaptive"}]}, run := tmp_path / "run").values()
+    assert result.caveats == []
+    weights, head = load_file(path := run / result.surrogate), "decoy_head.layers.2.weight"
+    save_file(weights | {head: weights[head].flip(0)}, path)
+    (caveat,) = splitaudit.score(run, progress=False).attacks[0].caveats
+    assert ("failed to copy the decoy" in caveat.text, caveat.blocks) == (True, True)
+
+
+@pytest.mark.slow
+def test_predictions_give_the_real_layers_away_even_to_an_attacker_with_few_inputs(decoyed, tmp_path):
+    attacks = [{"name": name, "samples": 20, "queries": 3000} for name in ("knockoff", "distil")]
+    results = attack_in_threads(decoyed | {"attack": attacks, "server": {"predictions": True}}, tmp_path / "run")
+    assert (results["knockoff"].queries, results["distil"].queries) == (20, 3000)
+    assert results["distil"].fidelity > max(0.9, results["knockoff"].fidelity)

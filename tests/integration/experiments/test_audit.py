@@ -150,7 +150,7 @@ def test_a_server_that_gives_predictions_is_asked_for_them(scrambled):
     other = {"attacker": "other-images", "auxiliary": "digits"}
     setting = scrambled(other, model={"public_weights": "none"}, server={"predictions": True})
     best = max((each for each in setting.attacks if each.holding == "other-images"), key=lambda each: each.fidelity)
-    assert (setting.verdict, best.name) == ("unsafe", "knockoff")
+    assert (setting.verdict, best.name in ("knockoff", "distil")) == ("unsafe", True)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 
 import splitaudit
 from splitaudit.audits.prescribing import trial
+from splitaudit.audits.prescribing.configs import reseeded
 from splitaudit.runs.deadline import OutOfTime
 from support import command, identical, read_csv, write_config
 
@@ -69,6 +70,15 @@ def test_a_prescription_passes_twice_and_its_files_work_anywhere(settings, tmp_p
     short = splitaudit.audit(file, out, progress=False)
     assert (short.verdict, short.prescription, short.stopped_by) == ("unsafe", None, "time")
     assert short.candidates[-1].reasons == [trial.UNCHECKED]
+
+    def broken(tables):
+        (tables := reseeded(tables)).set("network.deadline", 1e-3)
+        tables.set("seed", 2)
+        return tables
+
+    monkeypatch.setattr(trial.configs, "reseeded", broken)
+    failed = splitaudit.audit(file, out, progress=False)
+    assert (failed.prescription, trial.FAILED in failed.candidates[-1].reasons) == (None, True)
 
 
 @pytest.mark.slow

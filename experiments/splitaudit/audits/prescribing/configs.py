@@ -18,6 +18,7 @@ from splitaudit_core.runtime.files import write_bytes
 
 FOLDER, CONFIG, WEIGHTS = "prescription", "config.toml", "weights.safetensors"
 HEADER = "# This setting met the limits of an audit, and met them again under the seed below.\n"
+STAND_IN_NAME = "set model.module from Python"
 FROM_PYTHON = "# The model came from Python: read this file with tomllib, and set model.module before you use it.\n"
 
 
@@ -58,9 +59,13 @@ def write_prescription(tables: ConfigTables, out: Path, setting: int) -> Prescri
     values, folder = copy_tables(tables.values), out / FOLDER
     resolve_paths(values, tables.base)
     from_python = values["model"].pop("module", None) is not None
+    if from_python:  # With no name, the file would stand for the default model.
+        values["model"]["name"] = STAND_IN_NAME
     if weights := values["model"].get("weights"):
         write_bytes(folder / WEIGHTS, Path(weights).read_bytes())
         values["model"]["weights"] = WEIGHTS
+    else:
+        (folder / WEIGHTS).unlink(missing_ok=True)  # Those of an earlier prescription.
     text = HEADER + FROM_PYTHON * from_python + "\n" + tomli_w.dumps(_plain(values))
     write_bytes(folder / CONFIG, text.encode())
     return Prescription(setting=setting, config=f"{FOLDER}/{CONFIG}", weights=weights and f"{FOLDER}/{WEIGHTS}")

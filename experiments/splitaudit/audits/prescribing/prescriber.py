@@ -9,12 +9,13 @@ from splitaudit.audits.prescribing.configs import write_prescription
 from splitaudit.audits.prescribing.trial import Trial
 from splitaudit.audits.results import AuditResults, CutVerdict
 from splitaudit.audits.runner import Audit
-from splitaudit.audits.verdict import exposure, theft
+from splitaudit.audits.verdict import exposure, rare_categories, theft
 from splitaudit.runs.deadline import OutOfTime
 
 MOST_CANDIDATES, MOST_CUTS = 8, 3
 FREE = 0.005  # Two trainings of one setting differ by this much accuracy, so no cheaper one could be told from it.
 FLOOR_SHARE = 0.8  # Of the limit on the gain. A copy of the decoy takes about the rest.
+PREDICTIONS = "the server gives predictions, from which a client can copy its real layers behind any decoy"
 
 
 class Prescriber:
@@ -58,9 +59,9 @@ class Prescriber:
     def _try_candidates(self) -> None:
         surveyed = list(self._survey())
         cuts = sorted((each for each in surveyed if self._suits(each)), key=self._rank)[:MOST_CUTS]
-        waiting = candidates_for(
-            [self._leaks(each) for each in cuts], self._suite.model_cuts.modality, self._suite.epochs
-        )
+        leaks = [each for each in map(self._leaks, cuts) if not (each.stolen and self._suite.gives_predictions)]
+        self._obstacle = PREDICTIONS if cuts and not leaks else None
+        waiting = candidates_for(leaks, self._suite.model_cuts.modality, self._suite.epochs)
         while waiting and len(self._trials) < MOST_CANDIDATES and self._least_cost > FREE and not self._obstacle:
             candidate = waiting.pop(0)
             self._trials.append(trial := Trial(candidate, self._audit, surveyed[0], self._least_cost))
@@ -89,9 +90,11 @@ class Prescriber:
         if not any(theft(setting, limits)):
             return True
         floors = [each for each in setting.attacks if each.role == "floor" and limits.covers(each.holding)]
+        if not floors:  # An attacker with no labelled data can make nothing of the client half alone.
+            return not limits.covers("training-images")
         gains = [gain.value or 0 for each in floors for gain in each.gains if limits.limits_gain]
         within = all(each.judged_fidelity <= (limits.max_fidelity or 1) for each in floors)
-        return bool(floors) and within and max(gains, default=0) <= FLOOR_SHARE * limits.max_gain
+        return within and max(gains, default=0) <= FLOOR_SHARE * limits.max_gain
 
     def _suits(self, setting: CutVerdict) -> bool:
         """A bottleneck lowers the traffic, but nothing lowers the clients' work."""
@@ -111,4 +114,6 @@ class Prescriber:
         if setting.verdict != "undecided" or setting.stopped or self._best:
             return None
         no_lead = self._limits.limits_gain and any(gain.value is None for gain in setting.gains)
-        return setting.reasons[0] if no_lead or not all(each.succeeded for each in setting.controls) else None
+        unseen = self._limits.limits_inversion and rare_categories(setting)
+        failed = not all(each.succeeded for each in setting.controls)
+        return setting.reasons[0] if no_lead or unseen or failed else None

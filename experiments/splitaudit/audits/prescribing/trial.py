@@ -11,6 +11,7 @@ from splitaudit.evaluation.caveats import Caveat, distinct, failure
 from splitaudit_core.errors import InputError
 
 UNCHECKED = "it has yet to be audited again with a new seed"
+FAILED = "one of its audits measured nothing"
 DEARER = "it costs no less accuracy than a setting that passed, so it was taken no further"
 
 
@@ -89,6 +90,8 @@ class Trial:
             (found,) = audit.judged()
             if found.victim_accuracy is not None or self._figures is None:
                 self._figures = _worst_of(earlier, found) if earlier else found
+        if found.victim_accuracy is None:  # Every run failed, and the earlier figures must not pass without them.
+            self._figures.caveats = distinct([*found.caveats, Caveat(text=FAILED), *self._figures.caveats])
 
     def _unchecked(self) -> CutVerdict | None:
         if (figures := self._figures) is None:

@@ -25,6 +25,7 @@ from splitaudit_attacker.synthesis.inputs import synthesis_steps_for
 from splitaudit_core.inversions import AnyInversion, DecoderInversion
 from splitaudit_core.settings import Level
 from splitaudit_server.inversion.decoder import MAX_HELD, USES_OF_A_VIEW
+from splitaudit_server.inversion.refinement import PRIORS, TRIAL_ROWS
 
 FORWARD, SECOND_ORDER = 1 / 3, 2.5  # A forward pass alone, and a step that matches gradients, in ordinary steps.
 RUN_SECONDS, PARTY_SECONDS, STEP_SECONDS = 0.4, 0.4, 1.5e-3
@@ -84,6 +85,7 @@ class Loads:
             batches = steps * math.ceil(inversion.images / 128)
             return Load(2 * FORWARD * steps * inversion.images * cut.client_macs, batches, seconds=PARTY_SECONDS)
         encoded = steps * inversion.batch_size / USES_OF_A_VIEW + MAX_HELD
+        encoded += 2 * inversion.refine_steps * (inversion.images + len(PRIORS) * TRIAL_ROWS)
         macs, sizes = self._decoder(inversion.level, cut.activation)
         return Load(
             FORWARD * (encoded * cut.client_macs + 4 * inversion.images * cut.server_macs),
@@ -114,6 +116,8 @@ class Loads:
         if isinstance(attack, Craft):
             crafting = Load(FORWARD * queries * (2 * cut.client_macs + cut.server_macs))
             return asking + crafting + _fit(fit, queries // attack.steps, cut)
+        if attack.needs_predictions:
+            return asking + Load(FORWARD * queries * cut.client_macs) + _fit(fit, queries, cut)
         if not isinstance(attack, Probe):
             rows = queries // classes if isinstance(attack, GradientMatching) else queries
             return asking + Load(FORWARD * rows * cut.client_macs) + _fit(fit, rows, cut, order=SECOND_ORDER)

@@ -21,6 +21,26 @@ def suite_for(settings, *, quick=False):
     return Suite(tables, Inputs(), quick=quick)
 
 
+@pytest.mark.parametrize(
+    ("tables", "cause"),
+    [
+        ({"assessment": {"cost": False}}, "assessment.cost"),
+        ({"assessment": {"invert_training": False}, "training": {"mode": "scratch"}}, "assessment.invert_training"),
+        ({"inversion": [{"name": "decoder", "epoch": 0}]}, "has an epoch"),
+        ({"model": {"module": models.small(), "server_layers": 2}, "training": {"mode": "scratch"}}, "public_weights"),
+    ],
+)
+def test_a_doubt_that_no_defence_could_settle_is_known_before_any_is_trained(config, tables, cause):
+    assert suite_for(config()).obstacle() is None
+    assert cause in suite_for(config() | tables).obstacle()
+
+
+def test_a_candidates_outsider_does_not_bear_its_defences(config):
+    settings = config(training={"mode": "scratch"}, defence=[{"name": "bottleneck", "channels": 2}])
+    (cell,) = Suite(ConfigTables.read(settings, ()), Inputs(), quick=False, only_own=True).outsider_cells()
+    assert cell.config.defence == ()
+
+
 def test_a_full_audit_also_tries_attackers_who_ignore_the_public_weights(frozen, trained_weights):
     suite = suite_for(frozen(model={"public_weights": str(trained_weights)}, defence=[NOISE]))
     attacks = [*suite.cells()[-1].config.attack, *suite.outsider_cells()[0].config.attack]
