@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import compress
 
 from splitaudit.audits.entries import Table, against_decoy, attack_entries, holding_of, inversion_entries
@@ -87,6 +88,14 @@ class Suite:
     @property
     def prescribes(self) -> bool:
         return self.settings.prescribe and not (self.quick or self._config.defence)
+
+    @cached_property
+    def public_start(self) -> dict[str, Table]:
+        """The keys, by table, that train the model again from its public weights. Empty if it has none."""
+        if not self._config.public_weights:
+            return {}
+        data = resolve_model(self._config, self._inputs)[0].data
+        return {"model": UNTRAINED | first_weights(self._config), "data": {"mean": data.mean, "std": data.std}}
 
     def obstacle(self) -> str | None:
         """A doubt about the model or the config, with which no defence could pass."""

@@ -1,14 +1,23 @@
 """An audit of a config with no defence finds one, and what it writes can be used as it is."""
 
 import json
+import shutil
 import tomllib
 
 import pytest
 
 import splitaudit
-from splitaudit.audits.prescribing import trial
-from splitaudit.audits.prescribing.configs import reseeded
+from samples import public_file
+from splitaudit.audits.prescribing import prescriber, trial
+from splitaudit.audits.prescribing.candidates import Leaks, candidates_for
+from splitaudit.audits.prescribing.configs import for_training
+from splitaudit.audits.runner import Audit, Launcher
+from splitaudit.config.loading import ConfigTables
 from splitaudit.runs.deadline import OutOfTime
+from splitaudit.runs.folder import RunPlan
+from splitaudit.runs.prepare import Preparation
+from splitaudit.sweeps.runner import Sweep
+from splitaudit_core.errors import RunError
 from support import command, identical, read_csv, write_config
 
 ONLY_THEFT = {"min_inversion_mse": 0, "max_inversion_ssim": 1}
@@ -71,12 +80,19 @@ def test_a_prescription_passes_twice_and_its_files_work_anywhere(settings, tmp_p
     assert (short.verdict, short.prescription, short.stopped_by) == ("unsafe", None, "time")
     assert short.candidates[-1].reasons == [trial.UNCHECKED]
 
-    def broken(tables):
-        (tables := reseeded(tables)).set("network.deadline", 1e-3)
-        tables.set("seed", 2)
-        return tables
+    complete = Sweep._complete
 
-    monkeypatch.setattr(trial.configs, "reseeded", broken)
+    def fail_under_the_new_seed(sweep, group, *others):
+        if group.config.seed:
+            raise RunError("it diverged")
+        complete(sweep, group, *others)
+
+    monkeypatch.undo()
+    monkeypatch.setattr(prescriber, "MOST_CANDIDATES", 2)
+    monkeypatch.setattr(Sweep, "_complete", fail_under_the_new_seed)
+    for run in out.glob("runs/*/*"):
+        if RunPlan.read(run).config.seed:
+            shutil.rmtree(run)
     failed = splitaudit.audit(file, out, progress=False)
     assert (failed.prescription, trial.FAILED in failed.candidates[-1].reasons) == (None, True)
 
@@ -87,3 +103,17 @@ def test_no_defence_is_trained_while_none_could_pass(frozen, tmp_path):
     results = splitaudit.audit(settings, tmp_path, progress=False)
     assert (results.verdict, results.candidates, "model.public_weights" in results.obstacle) == ("unsafe", [], True)
     assert "No defence can be shown to work until this is settled" in (tmp_path / "report.html").read_text()
+
+
+def test_a_candidate_whose_client_half_leaks_is_trained_from_the_public_weights(frozen, trained_weights, tmp_path):
+    public_file(public := tmp_path / "public.safetensors", 20)
+    audit = Audit(ConfigTables.read(frozen(model={"public_weights": str(public)}), ()), Launcher(tmp_path / "audit"))
+    (plain, *_), modality = audit.judged(), audit.suite.model_cuts.modality
+    starts = {}
+    for again in (False, True):
+        candidate = candidates_for([Leaks(2, (32,), stolen=True, exposed=False, from_public=again)], modality, 2)[0]
+        training = for_training(trial.Trial(candidate, audit, plain, 1).tables)
+        resolved = Preparation(training).config
+        starts[resolved.model.weights, resolved.model.start_from] = resolved.data.mean
+    assert list(starts) == [(str(trained_weights), None), (None, str(public))]
+    assert len(set(starts.values())) == 1

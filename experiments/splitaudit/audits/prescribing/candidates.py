@@ -28,6 +28,7 @@ class Leaks:
     activation: tuple[int, ...]
     stolen: bool
     exposed: bool
+    from_public: bool = False  # The client half gives too much away by itself, so training must begin again.
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Candidate:
     family: int  # Of the defences that hide the data. Only strengths within one can be compared.
     hiding: int  # Each strength is 0 where there is no such defence.
     decoy: int
+    from_public: bool
 
     @property
     def name(self) -> str:
@@ -49,7 +51,7 @@ class Candidate:
     def rules_out(self, other: "Candidate", failing: Failing) -> bool:
         """Whether `other` would fail in the same way."""
         if failing == "stolen":  # Fewer layers on the server are easier to steal,
-            return other.cut <= self.cut and other.decoy <= self.decoy
+            return other.cut <= self.cut and other.decoy <= self.decoy and other.from_public <= self.from_public
         no_better_hidden = not other.hiding or (other.family == self.family and other.hiding <= self.hiding)
         if failing == "exposed":  # and more are easier to see through.
             return other.cut >= self.cut and no_better_hidden
@@ -74,7 +76,7 @@ def _at_cut(leaks: Leaks, modality: Modality, epochs: int) -> Iterator[Candidate
         hidings += [(family, strength, entries) for strength, entries in enumerate(strengths, 1)]
     for (family, hiding, at_client), (decoy, at_server) in product(hidings, decoys.items()):
         if entries := (*at_client, *at_server):
-            yield Candidate(leaks.cut, entries, family, hiding, decoy)
+            yield Candidate(leaks.cut, entries, family, hiding, decoy, leaks.from_public)
 
 
 def _families(activation: tuple[int, ...], modality: Modality) -> Iterator[Strengths]:

@@ -75,11 +75,11 @@ class Prescriber:
             waiting = [each for each in waiting if not any(candidate.rules_out(each, why) for why in failings)]
 
     def _survey(self) -> Iterator[CutVerdict]:
-        """From the deepest cut, for as long as the client half alone leaves room within the limits."""
+        """From the deepest cut, for as long as some client half leaves room within the limits."""
         suite = self._suite
         for place, (_, cut) in enumerate(reversed(suite.judged)):
             setting = self._audit.surveyed(cut)
-            if place and not self._has_room(setting):
+            if place and not (suite.public_start or self._has_room(setting)):
                 return
             yield setting
             if not any(exposure(setting, self._limits)) and cut <= (suite.own_cut or cut):
@@ -107,7 +107,8 @@ class Prescriber:
     def _leaks(self, setting: CutVerdict) -> Leaks:
         cut, limits = setting.server_layers, self._limits
         activation = self._suite.model_cuts.measure(cut).activation
-        return Leaks(cut, activation, any(theft(setting, limits)), any(exposure(setting, limits)))
+        stolen, exposed = any(theft(setting, limits)), any(exposure(setting, limits))
+        return Leaks(cut, activation, stolen, exposed, bool(self._suite.public_start) and not self._has_room(setting))
 
     def _beyond_any_strength(self, setting: CutVerdict) -> str | None:
         """A doubt that every other candidate would meet too."""

@@ -19,6 +19,8 @@ class Trial:
     def __init__(self, candidate: Candidate, audit: Audit, plain: CutVerdict, cost_to_beat: float) -> None:
         """`plain` has the accuracy of the undefended model."""
         self.tables = configs.defended(audit.tables, candidate)
+        if candidate.from_public:
+            self.tables.change(**audit.suite.public_start)
         self._candidate, self._audit, self._plain, self._cost_to_beat = candidate, audit, plain, cost_to_beat
         self._figures: CutVerdict | None = None
         self._checked = False

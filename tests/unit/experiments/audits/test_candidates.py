@@ -40,6 +40,13 @@ def test_candidates_are_valid_configs_with_names_of_their_own(epochs, activation
         assert defended(ConfigTables.read({"training": {"epochs": epochs}}, ()), each).config().defence
 
 
+def test_theft_from_a_trained_client_half_does_not_rule_out_a_public_one():
+    cuts = [Leaks(9, (64, 8, 8), stolen=True, exposed=False), Leaks(4, (256, 2, 2), True, False, from_public=True)]
+    first, *others = candidates_for(cuts, IMAGES, 12)
+    assert (first.cut, first.from_public) == (9, False)
+    assert not any(first.rules_out(each, "stolen") for each in others if each.cut == 4)
+
+
 def test_a_failure_rules_out_only_those_that_would_share_it():
     first, *others = candidates_for(BOTH, IMAGES, 12)
     assert (first.cut, first.entries[-1]) == (9, {"name": "decoy", "epochs": 1})
