@@ -10,6 +10,8 @@ from splitaudit_core.data.modality import Modality, has_channels_last
 from splitaudit_core.defences.base import Defence
 from splitaudit_core.settings import Count, Index
 
+UNDAMPED_FEATURES = 1024
+
 
 class Decoy(Defence):
     """Averages of the activations over a `grid` of cells along each axis, normalised, and then one linear layer."""
@@ -24,7 +26,9 @@ class Decoy(Defence):
     def decoy_for(self, shape: tuple[int, ...], modality: Modality, classes: int) -> nn.Module:
         pool = CellAverages(self.grid, modality.spatial_axes(shape))
         features = pool(torch.zeros(1, *shape)).shape[1]
-        return nn.Sequential(pool, nn.BatchNorm1d(features), nn.Linear(features, classes))
+        # At one rate, a wider head takes larger steps, and its gradients would spoil a pretrained client half.
+        nn.init.constant_((norm := nn.BatchNorm1d(features)).weight, min(1, UNDAMPED_FEATURES / features))
+        return nn.Sequential(pool, norm, nn.Linear(features, classes))
 
 
 class CellAverages(nn.Module):

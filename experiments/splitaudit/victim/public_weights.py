@@ -1,5 +1,6 @@
 """The weights that a model was fine-tuned from, which anybody can download."""
 
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -55,9 +56,15 @@ def weights_file(source: str, key: str) -> Path:
         return folder / HUB_FILE
     if not find_spec("huggingface_hub"):
         raise InputError(f"{key}: {source} needs splitaudit's extra, as in pip install '.[hf]'")
-    from huggingface_hub import hf_hub_download
-
     try:
-        return Path(hf_hub_download(name, HUB_FILE))
+        return _download(name)
     except Exception as error:  # Its HTTP client's errors share no base class with its own.
         raise InputError(f"{key}: cannot download {HUB_FILE} of {name}: {str(error).strip().splitlines()[0]}") from None
+
+
+@cache
+def _download(name: str) -> Path:
+    """Once, since an audit reads the file for every run, and must not then depend on the network."""
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(name, HUB_FILE))

@@ -116,6 +116,14 @@ def test_a_decoy_is_linear_in_the_averages_of_any_activations(shape, features):
     torch.testing.assert_close(head(first.lerp(second, 3)), head(first).lerp(head(second), 3), atol=1e-5, rtol=0)
 
 
+def test_a_wide_decoy_starts_with_milder_gradients():
+    def slope(channels):
+        head = Decoy().decoy_for((channels, 4, 4), ImageFormat(shape=(3, 32, 32)), 10).eval()
+        return torch.autograd.functional.jacobian(head, torch.zeros(1, channels, 4, 4)).norm()
+
+    assert slope(256) < slope(64) / 3
+
+
 def test_the_guard_is_strict_by_default_only_where_labels_are_even():
     assert [Guard().tolerance_at(skew) for skew in (0.04, 0.11, 0.3)] == pytest.approx([3, 4, 5])
     assert [Guard(tolerance=4).tolerance_at(skew) for skew in (0.04, 0.3)] == [4, 4]
