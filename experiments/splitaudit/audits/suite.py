@@ -204,6 +204,8 @@ class Suite:
     def _base(self, effort: Effort) -> ConfigTables:
         tables = self._tables.copy()
         tables.values["sweep"] = {"train_at": max(self.cuts)}
+        if self._config.model.module is not None and self._config.training.mode == "scratch":
+            tables.set("model.trained", False)  # Else its first values would pass for the frozen victim.
         if self.quick:
             tables.set("data.test_images", min(QUICK_TEST_IMAGES, self._config.data.test_images or QUICK_TEST_IMAGES))
         if effort is not FULL:

@@ -35,6 +35,13 @@ def test_a_doubt_that_no_defence_could_settle_is_known_before_any_is_trained(con
     assert cause in suite_for(config() | tables).obstacle()
 
 
+def test_a_module_that_learns_from_scratch_is_trained_before_it_is_frozen(config):
+    model = {"module": models.small(), "server_layers": 2}
+    suite = suite_for(config(training={"mode": "scratch"}) | {"model": model})
+    cells = [*suite.cells(), *suite.outsider_cells(), suite.control_cell(1, ["train"], exact=True)]
+    assert not any(each.config.plan.pretrained for each in cells)
+
+
 def test_a_candidates_outsider_does_not_bear_its_defences(config):
     settings = config(training={"mode": "scratch"}, defence=[{"name": "bottleneck", "channels": 2}])
     (cell,) = Suite(ConfigTables.read(settings, ()), Inputs(), quick=False, only_own=True).outsider_cells()
