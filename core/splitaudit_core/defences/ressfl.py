@@ -12,7 +12,7 @@ from splitaudit_core.defences.base import Defence, Layers
 from splitaudit_core.defences.parts import ClientPart, ClientSetup
 from splitaudit_core.errors import InputError
 from splitaudit_core.runtime.files import Weights
-from splitaudit_core.settings import Count, Index, Level, Positive, Share
+from splitaudit_core.settings import BatchSize, Count, Index, Level, Positive, Share
 
 PROXY_RATE = 3e-3
 
@@ -44,6 +44,7 @@ class Ressfl(ProxyDefence):
     stride: Count = Field(1, le=2)
     strength: Positive = 0.3
     threshold: Share = 0.5
+    rows: BatchSize | None = None  # Of each batch, for the proxy. With few, a large one is affordable.
 
     def layers_for(self, shape: tuple[int, ...], modality: Modality) -> Layers | None:
         if not self.channels:
@@ -51,7 +52,7 @@ class Ressfl(ProxyDefence):
         return _bottleneck(self.name, shape, modality.spatial_axes(shape), self.channels, self.stride)
 
     def client_part(self, setup: ClientSetup) -> ClientPart | None:
-        return ProxyDecoder(self, setup, self._penalise) if setup.learns else None
+        return ProxyDecoder(self, setup, self._penalise, self.rows) if setup.learns else None
 
     def _penalise(self, similarity: Callable[[Tensor], Tensor], activations: Tensor) -> tuple[Tensor, Tensor]:
         return activations, self.strength * (similarity(activations) - self.threshold).relu()
@@ -78,9 +79,11 @@ class ProxyDecoder(ClientPart):
         settings: ProxyDefence,
         setup: ClientSetup,
         counter: Callable[[Callable[[Tensor], Tensor], Tensor], tuple[Tensor, Tensor | None]],
+        rows: int | None = None,
     ) -> None:
         """`counter` gets the decoder's success as a function of the activations, and acts against it."""
         self._settings, self._setup, self._counter = settings, setup, counter
+        self._rows = slice(rows)
         self._decoder = setup.compute.place(setup.modality.decoder(settings.decoder, setup.activation_shape))
         self._optimiser = torch.optim.Adam(self._decoder.parameters(), PROXY_RATE, fused=True)
         for weight in self._decoder.parameters():  # Made now, so that a checkpoint can be loaded in place.
@@ -118,7 +121,7 @@ class ProxyDecoder(ClientPart):
         self._optimiser.zero_grad()
 
     def _similarity(self, activations: Tensor, values: Tensor) -> Tensor:
-        return self._setup.modality.similarity(self._decoder(activations), values).mean()
+        return self._setup.modality.similarity(self._decoder(activations[self._rows]), values[self._rows]).mean()
 
 
 def _bottleneck(name: str, shape: tuple[int, ...], axes: int, channels: int, stride: int) -> Layers:

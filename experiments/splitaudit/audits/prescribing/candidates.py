@@ -18,6 +18,7 @@ CONTRAST = {"name": "contrast-normalisation"}
 SIMILARITIES = (0.5, 0.3, 0.1)  # That ResSFL's proxy may reach. A stronger decoder then reaches a little more.
 NARROWINGS = (4, 8, 16)  # Of the channels at the cut.
 FEWEST_CHANNELS = 2
+STRONG_PROXY = {"decoder": "L3", "rows": 16}  # A client half learns to fool a small one, and hides little for that.
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Candidate:
     @property
     def name(self) -> str:
         def described(entry: Table) -> str:
-            keys = ", ".join(f"{key} {value:g}" for key, value in entry.items() if key != "name")
+            keys = ", ".join(f"{key} {value:g}" for key, value in entry.items() if key not in {"name", *STRONG_PROXY})
             return entry["name"] + f" ({keys})" * bool(keys)
 
         return " + ".join(map(described, self.entries))
@@ -86,6 +87,6 @@ def _families(activation: tuple[int, ...], modality: Modality) -> Iterator[Stren
         narrowed = ((CONTRAST, {"name": "bottleneck", "channels": each}) for each in dict.fromkeys(channels))
         yield [(CONTRAST,), *narrowed]
     yield [
-        ({"name": "ressfl", "channels": narrow, "threshold": threshold},)
+        ({"name": "ressfl", "channels": narrow, "threshold": threshold, **STRONG_PROXY},)
         for narrow, threshold in zip(channels, SIMILARITIES, strict=True)
     ]

@@ -11,9 +11,12 @@ from splitaudit_core.defences.answers import GradientClipping, GradientNoise, Gr
 from splitaudit_core.defences.contrast import ContrastNormalisation
 from splitaudit_core.defences.decoy import Decoy
 from splitaudit_core.defences.guard import Guard
+from splitaudit_core.defences.parts import ClientSetup
 from splitaudit_core.defences.penalties import DistanceCorrelation
 from splitaudit_core.defences.perturbations import Dropout, LaplaceNoise, TopK
-from splitaudit_core.defences.ressfl import Bottleneck
+from splitaudit_core.defences.ressfl import Bottleneck, Ressfl
+from splitaudit_core.runtime.compute import Compute
+from splitaudit_core.settings import ComputeSettings
 
 GRADIENT = torch.randn(64, 8, 6, 6, generator=torch.Generator().manual_seed(7)) * torch.linspace(0.1, 1, 64).view(
     -1, 1, 1, 1
@@ -128,3 +131,13 @@ def test_the_guard_is_strict_by_default_only_where_labels_are_even():
     assert [Guard().tolerance_at(skew) for skew in (0.04, 0.11, 0.3)] == pytest.approx([3, 4, 5])
     assert [Guard(tolerance=4).tolerance_at(skew) for skew in (0.04, 0.3)] == [4, 4]
     assert Guard().screening.margins_at(0.3) == Guard(tolerance=5).screening.margins_at(0)
+
+
+def test_ressfls_proxy_can_keep_to_some_rows_of_each_batch():
+    modality = ImageFormat(shape=(3, 16, 16))
+    setup = ClientSetup(torch.nn.Identity(), modality, (4, 4, 4), Compute(ComputeSettings()), learns=True)
+    activations = torch.randn(8, 4, 4, 4, requires_grad=True)
+    part = Ressfl(rows=2).model_copy(update={"threshold": -1}).client_part(setup)
+    sent, penalty = part.protect(torch.rand(8, 3, 16, 16), activations, 0)
+    (gradient,) = torch.autograd.grad(penalty, activations)
+    assert (sent is activations, gradient.flatten(1).any(1).tolist()) == (True, [True] * 2 + [False] * 6)
