@@ -1,6 +1,6 @@
 """An audit's results.json."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, computed_field, model_validator
 
@@ -201,6 +201,11 @@ class AuditResults(SweepResults):
     def configured(self) -> list[CutVerdict]:
         """The others."""
         return [each for each in self.settings if not each.entries]
+
+    @property
+    def as_given(self) -> Self:
+        """Without the search for a defence, and so about the model that the user has."""
+        return self.model_copy(update={"settings": self.configured, "prescription": None})
 
     @property
     def deciding(self) -> CutVerdict:

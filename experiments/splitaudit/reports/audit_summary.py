@@ -11,8 +11,7 @@ NEARLY = 0.01  # In fidelity.
 
 def summary(results: AuditResults) -> list[str]:
     """The first two are about the model as it was given."""
-    own = results.model_copy(update={"settings": results.configured, "prescription": None})
-    return [*_findings(own), _prescribed(results) or _next_step(results)]
+    return [*_findings(results.as_given), _prescribed(results) or _next_step(results)]
 
 
 def _findings(results: AuditResults) -> list[str]:

@@ -35,7 +35,8 @@ def audit_page(results: AuditResults, folder: Path) -> Page:
     settings = results.settings
     page = sweep_page(results, folder) if results.rows else Page("", [], config=results.config)
     page.title = f"splitaudit {'quick ' * results.quick}audit: {folder.absolute().name}"
-    page.tone = "safe" if results.verdict == "meets the limits" else "unsafe" if results.verdict == "unsafe" else "open"
+    given = results.as_given.verdict  # A prescription does not make the user's own model safe.
+    page.tone = "safe" if given == "meets the limits" else "unsafe" if given == "unsafe" else "open"
     page.verdict = list(_verdict(results))
     if results.lists_attacks:
         page.summary, page.cuts = summary(results), cut_maps(results)

@@ -48,6 +48,7 @@ def test_a_prescription_passes_twice_and_its_files_work_anywhere(settings, tmp_p
     output, results = " ".join(done.stdout.split()), json.loads((out / "results.json").read_text())
     assert output.startswith("With the last 2 layers on the server and no defence, your model can be copied")
     assert "its config is prescription/config.toml" in output
+    assert 'class="verdict unsafe"' in (out / "report.html").read_text(), "the model as it was given is still unsafe"
     plain, *tried = results["settings"]
     best = results["settings"][results["prescription"]["setting"]]
     assert (plain["verdict"], best["verdict"], best["gain"] < 0.5) == ("unsafe", "meets the limits", True)
