@@ -18,7 +18,7 @@ CONTRAST = {"name": "contrast-normalisation"}
 SIMILARITIES = (0.5, 0.3, 0.1)  # That ResSFL's proxy may reach. A stronger decoder then reaches a little more.
 NARROWINGS = (4, 8, 16)  # Of the channels at the cut.
 FEWEST_CHANNELS = 2
-STRONG_PROXY = {"decoder": "L3", "rows": 16}  # A client half learns to fool a small one, and hides little for that.
+STRONG_PROXY = {"decoder": "L3", "rows": 16}  # ResSFL's own strongest, on few enough rows to be affordable.
 
 
 @dataclass(frozen=True)
