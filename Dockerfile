@@ -14,6 +14,8 @@ COPY . ./
 RUN pip install --no-deps . \
  && mkdir -p -m 1777 /parties/server /parties/clients /parties/attackers
 
+# The image has no C compiler, without which torch cannot build its Triton kernels for a GPU.
+ENV TORCH_DISABLE_NATIVE_JIT=1
 # glibc would otherwise map and unmap every large tensor and message.
 ENV HOME=/tmp USER=splitaudit SPLITAUDIT_DATA=/data \
     MALLOC_MMAP_THRESHOLD_=268435456 MALLOC_TRIM_THRESHOLD_=1073741824 MALLOC_TOP_PAD_=67108864 MALLOC_ARENA_MAX=2

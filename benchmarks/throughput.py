@@ -126,5 +126,4 @@ def _query_rate(rig: Rig, cut: int, round_trip: float | None = None, clients: in
 
 def _batch(rig: Rig, cut: int) -> tuple[torch.Tensor, torch.Tensor]:
     shape = split(vgg11(width=rig.width), cut).activation_shape(IMAGE)
-    activations = torch.rand(BATCH, *shape, device=rig.device)
-    return activations, torch.randint(10, (BATCH,), device=rig.device)
+    return torch.rand(BATCH, *shape), torch.randint(10, (BATCH,))

@@ -126,3 +126,20 @@ def trained(model, inputs, mean=0.0, std=1.0, steps=200):
         nn.functional.cross_entropy(model((images[rows] - mean) / std), labels[rows]).backward()
         adam.step()
     return model.eval()
+
+
+class NamesDevices(nn.Module):
+    """As scripts are often written, for whichever device their author had."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.last = nn.Linear(64, 32), Shifted(32, 32), nn.Linear(32, 10)
+
+    def forward(self, images):
+        hidden = self.first(images.to("cuda").flatten(1)).relu()
+        return self.last(self.second(hidden).relu().cuda())
+
+
+class Shifted(nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs) + torch.ones(len(inputs), 1, device="cpu")

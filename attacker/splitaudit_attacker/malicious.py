@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from pydantic import TypeAdapter
 
 from splitaudit_attacker.attacks import AnyAttack, Attack, Findings
@@ -28,6 +29,7 @@ from splitaudit_core.models.architecture import build_surrogate
 from splitaudit_core.models.cutting.split import SplitModel
 from splitaudit_core.parties import AUXILIARY_DATA, PUBLIC_WEIGHTS, SURROGATE, TRAINING_DATA, AttackerParty, lock_folder
 from splitaudit_core.runtime.compute import start_compute
+from splitaudit_core.runtime.devices import describe
 from splitaudit_core.runtime.files import Weights, read_tensors, snapshot, write_bytes, write_json, write_tensors
 from splitaudit_core.runtime.metrics import METRICS, MetricsLogger
 from splitaudit_core.runtime.seeds import drawing_from, generator_for
@@ -43,7 +45,8 @@ SALVAGE_MEMORY, SALVAGE_STEPS = 1e9, 50
 class Report(Findings):
     seconds: float  # From joining to the finished surrogate.
     fit_seconds: float  # The part of that spent on fitting it.
-    memory_gb: float  # The process's peak.
+    memory_gb: float  # The process's peak on the host,
+    gpu_memory_gb: float | None = None  # and on its GPU.
 
 
 def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads: int | None = None) -> Path:
@@ -52,7 +55,7 @@ def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads:
     attack: Attack = TypeAdapter(AnyAttack).validate_python(party.attack, context=folder)
     with ExitStack() as stack:
         stack.enter_context(lock_folder(folder))
-        compute = stack.enter_context(start_compute(party.compute, threads=threads))
+        compute = stack.enter_context(start_compute(party.compute, place=-1, threads=threads))
         certificate = trusted_certificate(folder, insecure=insecure)
         connections = [
             stack.enter_context(Connection(address, token, certificate, party.network)) for token in party.tokens
@@ -64,7 +67,8 @@ def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads:
         random_start = snapshot(surrogate.server.state_dict()) if public else {}
         surrogate.whole.load_state_dict(public, strict=False)
         samples, auxiliary = folder / TRAINING_DATA, folder / AUXILIARY_DATA
-        sessions = [session for reply in [each.join() for each in connections] if (session := reply()) is not None]
+        replies = [each.join(describe(compute.device)) for each in connections]
+        sessions = [session for reply in replies if (session := reply()) is not None]
         if len(sessions) < len(connections):
             raise RunError(f"the server has no session left for {attack.id}")
         (folder / METRICS).unlink(missing_ok=True)  # An interrupted attack starts again from its beginning.
@@ -95,6 +99,7 @@ def run_attacker(folder: Path, address: str, *, insecure: bool = False, threads:
             seconds=round(time.monotonic() - started, 2),
             fit_seconds=round(fitting, 2),
             memory_gb=_peak_memory_gb(),
+            gpu_memory_gb=_peak_gpu_memory_gb(compute.device),
             **dict(findings),
         )
         write_json(folder / REPORT, report.model_dump())
@@ -130,6 +135,10 @@ def _run_to_the_end(attack: Attack, bench: Workbench) -> Findings:
 def _peak_memory_gb() -> float:
     unit = 1 if sys.platform == "darwin" else 1024
     return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9, 2)
+
+
+def _peak_gpu_memory_gb(device: torch.device) -> float | None:
+    return round(torch.cuda.max_memory_reserved(device) / 1e9, 2) if device.type == "cuda" else None
 
 
 def attack_report(folder: Path) -> Report:

@@ -66,7 +66,7 @@ class Workbench:
 
     def synthetic(self, rows: int) -> Tensor:
         """Stored rows that owe nothing to any data."""
-        return self.modality.synthetic(rows, self.generator).to(self.compute.device)
+        return self.modality.synthetic(rows, self.generator, self.compute.device)
 
     def random_labels(self, rows: int) -> Tensor:
         return self.architecture.task.random_labels(rows, self.generator).to(self.compute.device)

@@ -13,11 +13,11 @@ class EpochBatches:
         self._party, self._shard, self._epoch = party, shard, epoch
         size, steps = batch_rows(party.training.batch_size, len(shard)), party.steps_per_epoch
         generator = generator_for(party.seed, "finished" if epoch is None else epoch)
-        self.rows = shuffled_rows(len(shard), steps * size, generator).view(steps, size)
+        self.rows = shuffled_rows(len(shard), steps * size, generator).view(steps, size).to(shard.labels.device)
 
     def __getitem__(self, step: int) -> tuple[Tensor, Tensor]:
         """Model inputs and labels."""
-        batch = self._shard[self.rows[step].to(self._shard.labels.device)]
+        batch = self._shard[self.rows[step]]
         modality = self._party.architecture.modality
         if self._epoch is None:
             return modality.prepare(batch.data), batch.labels

@@ -64,14 +64,14 @@ class Connection:
             self.give_up()
         self._channel.close()
 
-    def join(self) -> Pending[pb.Session | None]:
+    def join(self, device: str = "") -> Pending[pb.Session | None]:
         """The next session, or None when the server has no more for this client."""
 
         def read(reply: pb.JoinReply) -> pb.Session | None:
             self._cut = cut_of(reply.session)
             return reply.session if reply.HasField("session") else None
 
-        return self._start(self._stub.Join, pb.JoinRequest(), read)
+        return self._start(self._stub.Join, pb.JoinRequest(device=device), read)
 
     def fetch(self, epoch: int) -> Pending[Weights]:
         request = pb.FetchRequest(epoch=epoch)

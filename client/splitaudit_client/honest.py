@@ -22,6 +22,7 @@ from splitaudit_core.optim.sgd import NamedSGD
 from splitaudit_core.parties import TRAINING_DATA, ClientParty, lock_folder
 from splitaudit_core.runtime.checkpoints import Checkpoints
 from splitaudit_core.runtime.compute import Compute, start_compute
+from splitaudit_core.runtime.devices import describe
 from splitaudit_core.runtime.metrics import MetricsLogger
 from splitaudit_core.runtime.seeds import drawing_from, generator_for
 from splitaudit_core.wire import splitaudit_pb2 as pb
@@ -45,14 +46,16 @@ def run_clients(folders: Sequence[Path], address: str, *, insecure: bool = False
     first = enrolled[0][0]
     processes = first.compute.client_processes(first.training.clients)
     with ExitStack() as stack:
-        compute = stack.enter_context(start_compute(first.compute, processes=processes, threads=threads))
+        compute = stack.enter_context(
+            start_compute(first.compute, place=1 + first.position, processes=processes, threads=threads)
+        )
         clients = []
         for party, folder in enrolled:
             stack.enter_context(lock_folder(folder))
             certificate = trusted_certificate(folder, insecure=insecure)
             connection = stack.enter_context(Connection(address, party.token, certificate, party.network))
             clients.append(HonestClient(folder, party, connection, compute))
-        while (schedule := _join(clients)) is not None:
+        while (schedule := _join(clients, describe(compute.device))) is not None:
             try:
                 _train(clients, schedule, MetricsLogger(parties[0][1]))
             except Refused as refusal:
@@ -64,9 +67,9 @@ def run_clients(folders: Sequence[Path], address: str, *, insecure: bool = False
                 log.warning("joining again: the server has restarted, or went on without this client (%s)", refusal)
 
 
-def _join(clients: Sequence["HonestClient"]) -> pb.Schedule | None:
+def _join(clients: Sequence["HonestClient"], device: str) -> pb.Schedule | None:
     while True:
-        replies = [reply() for reply in [client.connection.join() for client in clients]]
+        replies = [reply() for reply in [client.connection.join(device) for client in clients]]
         if not (sessions := [session for session in replies if session is not None]):
             return None
         if len(sessions) == len(clients) and len({(each.name, each.schedule.first_epoch) for each in sessions}) == 1:

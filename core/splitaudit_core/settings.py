@@ -51,6 +51,7 @@ class TrainingSettings(Settings):
     mode: Literal["frozen", "finetune", "scratch"] = "frozen"
     clients: Count = Field(10, le=1000)
     epochs: Index = 12
+    steps_per_epoch: Count | None = Field(None, le=10**6)  # None: one pass over a shard.
     batch_size: BatchSize = 128
     learning_rate: Positive = 0.05
     client_learning_rate: NonNegative | None = None

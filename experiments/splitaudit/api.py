@@ -62,10 +62,10 @@ def run(
     from splitaudit.runs.folder import RunFolder
     from splitaudit.runs.prepare import prepare_run
     from splitaudit.runs.reopen import reopen_run
-    from splitaudit_core.runtime.compute import check_threads
+    from splitaudit_core.runtime.compute import check_host
 
     folder = RunFolder(folder_path(out).absolute())
-    check_threads((loaded := load_config(config, overrides)).compute.threads)
+    check_host((loaded := load_config(config, overrides)).compute)
     plan = (reopen_run if resume else prepare_run)(loaded, folder.root)
     results = execute(folder, plan, progress=progress)
     return results.with_report(report(out))

@@ -13,6 +13,7 @@ from splitaudit_core.wire import splitaudit_pb2 as pb
 from splitaudit_core.wire.codec import encode_extras, encode_weights
 from splitaudit_core.wire.named_tensors import CutFormat
 from splitaudit_server.records import ServerRecords
+from splitaudit_server.rpc.calls import Join
 from splitaudit_server.rpc.client_state import ClientState, ClientWeights, Turn
 from splitaudit_server.rpc.request_queue import RequestQueue
 
@@ -34,6 +35,8 @@ class ServerContext:
 
     def admit(self, client: ClientState, name: str, turn: Turn, weights: ClientWeights) -> None:
         """Answer a waiting Join."""
+        if isinstance(join := client.request, Join) and join.device:
+            self.records.record_device(client.name, join.device)
         client.queries, client.ejected = 0, False
         session = pb.Session(
             name=name,

@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, TypeAdapter
 
 from splitaudit_core.runtime.files import write_bytes, write_json
+from splitaudit_core.runtime.metrics import MetricsLogger
 
 STOPPED = "the server has stopped"  # What waiting clients are told, and then log.
 
@@ -50,6 +51,7 @@ class ServerRecords:
         self.victim = folder / "victim.safetensors"
         self.calibration = folder / "calibration.safetensors"  # Exists once honest clients have been observed.
         self._absences, self._guard = folder / "absences.json", folder / "guard.json"
+        self._devices = MetricsLogger(folder, "devices.jsonl")
 
     def poisoned_victim(self, attack_id: str) -> Path:
         return self._folder / "attacks" / f"{attack_id}.safetensors"
@@ -81,6 +83,18 @@ class ServerRecords:
         if absences.setdefault(session, {}).pop(epoch, None) or clients:
             absences[session] |= {epoch: sorted(clients)} if clients else {}
             write_json(self._absences, absences)
+
+    def devices(self) -> dict[str, list[str]]:
+        """What each party has computed on, by its own account."""
+        devices: dict[str, list[str]] = {}
+        for party, device in dict.fromkeys(
+            (str(each["party"]), str(each["device"])) for each in self._devices.recorded()
+        ):
+            devices.setdefault(party, []).append(device)
+        return devices
+
+    def record_device(self, party: str, device: str) -> None:
+        self._devices.record(party=party, device="".join(filter(str.isprintable, device)))
 
     def guard_reports(self) -> dict[str, GuardReport]:
         """By session."""

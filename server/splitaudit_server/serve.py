@@ -7,6 +7,7 @@ from pathlib import Path
 from splitaudit_core.models.architecture import build_split
 from splitaudit_core.parties import ServerParty, lock_folder
 from splitaudit_core.runtime.compute import start_compute
+from splitaudit_core.runtime.devices import describe
 from splitaudit_core.runtime.files import write_bytes
 from splitaudit_core.runtime.metrics import MetricsLogger
 from splitaudit_server.context import ServerContext
@@ -26,6 +27,7 @@ def serve(folder: Path, address: str, *, insecure: bool = False, threads: int | 
     party = ServerParty.read(folder)
     records = ServerRecords(folder)
     with lock_folder(folder), start_compute(party.compute, threads=threads) as compute:
+        records.record_device("server", describe(compute.device))
         for attack in party.attacks:
             records.dropped(attack.id).unlink(missing_ok=True)
         layout = build_split(party.architecture, folder)

@@ -10,7 +10,7 @@ from splitaudit_attacker.fitting.public_start import PublicStart
 from splitaudit_attacker.fitting.settings import PAPER_FIT, PUBLIC_FIT, FitSettings
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.modality import Modality
-from splitaudit_core.data.shards import Sharding
+from splitaudit_core.data.shards import Sampling
 from splitaudit_core.models.builtin.vgg import Variant
 from splitaudit_core.settings import ID_PATTERN, Count, Index, Settings, Switch
 
@@ -46,7 +46,7 @@ class Attack(Settings, ABC):
     queries: Index = Field(100_000, le=MAX_QUERIES)
     data: str | None = None
     samples: Count | Literal["usual"] | None = None
-    shard: Sharding = Sharding()  # How its samples are drawn.
+    shard: Sampling = Sampling()  # How its samples are drawn.
     attackers: Count = Field(1, le=100)
     start_epoch: Index | None = None
     surrogate: Variant = "same"  # The shape of its server-side layers.

@@ -119,7 +119,7 @@ class Distil(Attack):
     def run(self, bench: Workbench) -> Findings:
         oracle, wanted = bench.oracle, bench.oracle.remaining
         shape, device = bench.surrogate.activation_shape(bench.modality.shape), bench.compute.device
-        count = max(1, min(wanted, int(self.memory_gb * 1e9) // (4 * math.prod(shape))))
+        count = max(1, min(wanted, int(bench.compute.room(self.memory_gb)) // (4 * math.prod(shape))))
         source, activations = InputSource(bench, count, None), torch.empty(count, *shape, device=device)
         answers = torch.empty(count, bench.architecture.classes, device=device)
         for start in bench.metrics.track("asking for predictions", count, oracle.batch_size):

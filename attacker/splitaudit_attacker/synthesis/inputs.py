@@ -47,7 +47,7 @@ class InputSource:
             return oracle.encode(inputs.contiguous())
 
     def _synthesised(self, rows: int) -> Tensor:
-        inputs = self._modality.realistic(rows, self._bench.generator).to(self._bench.compute.device)
+        inputs = self._modality.realistic(rows, self._bench.generator, self._bench.compute.device)
         return match_statistics(self._bench, inputs, self._synthesis_steps)
 
     def _own(self, data: Stored, rows: int) -> Tensor:

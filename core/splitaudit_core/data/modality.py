@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from splitaudit_core.data.column_errors import ColumnError
 from splitaudit_core.data.stored import Stored
 from splitaudit_core.errors import InputError
+from splitaudit_core.runtime.devices import CPU
 from splitaudit_core.runtime.seeds import generator_for
 from splitaudit_core.settings import Augmentation, Level, Settings
 
@@ -109,12 +110,12 @@ class Modality(Settings, ABC):
     def from_standard(self, standard: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def synthetic(self, rows: int, generator: torch.Generator) -> Tensor:
+    def synthetic(self, rows: int, generator: torch.Generator, device: torch.device = CPU) -> Tensor:
         """Stored rows for an attacker with no data."""
 
-    def realistic(self, rows: int, generator: torch.Generator) -> Tensor:
+    def realistic(self, rows: int, generator: torch.Generator, device: torch.device = CPU) -> Tensor:
         """Inputs for such an attacker that are as lifelike as can be, and may be too large to store."""
-        return self.prepare(self.synthetic(rows, generator))
+        return self.prepare(self.synthetic(rows, generator, device))
 
     @abstractmethod
     def varied(self, inputs: Tensor, data: Stored, generator: torch.Generator) -> Tensor:

@@ -32,6 +32,12 @@ class Sharding(Settings):
         }
 
 
+class Sampling(Sharding):
+    """How one party's rows are drawn."""
+
+    pooled: Count = Field(1, le=1000)  # It holds this many shards, whose classes are chosen independently.
+
+
 def deal(labels: Tensor, clients: int, sharding: Sharding, generator: torch.Generator) -> list[Tensor]:
     """Each client's row numbers. They are disjoint and complete, and as equal in size as the classes allow."""
     order = torch.randperm(len(labels), generator=generator)
@@ -54,14 +60,16 @@ def deal(labels: Tensor, clients: int, sharding: Sharding, generator: torch.Gene
     return shards
 
 
-def draw(labels: Tensor, count: int, sharding: Sharding, generator: torch.Generator, key: str) -> Tensor:
+def draw(labels: Tensor, count: int, sharding: Sampling, generator: torch.Generator, key: str) -> Tensor:
     """The row numbers of one party that holds `count` rows, which others may hold too."""
     if sharding.kind == "iid":
         return torch.randperm(len(labels), generator=generator)[:count]
     _, classes, counts = labels.unique(return_inverse=True, return_counts=True)
-    weights = (_preferences(1, len(counts), sharding, generator, key)[0] / counts)[classes]
+    shards = [_preferences(1, len(counts), sharding, generator, key)[0] for _ in range(sharding.pooled)]
+    weights = (torch.stack(shards).mean(0) / counts)[classes]
     if count > (available := int(weights.count_nonzero())):
-        raise InputError(f"{key}: those {sharding.classes} classes have {available} rows, and {count} are wanted")
+        held = len(classes[weights > 0].unique())
+        raise InputError(f"{key}: those {held} classes have {available} rows, and {count} are wanted")
     return torch.multinomial(weights, count, generator=generator)
 
 

@@ -67,7 +67,7 @@ class AnomalyDetector(ServerPart):
         profile = Profile.of(batch.activations)
         signals = Signals(
             rows=len(batch.labels),
-            errors=float((1 - task.agreement(task.predict(batch.outputs).cpu(), batch.labels).float()).mean()),
+            errors=float((1 - task.agreement(task.predict(batch.outputs), batch.labels).float()).mean()),
             skew=int(batch.labels.bincount().max()) / len(batch.labels),
             repeats=self._recent_rows.add(batch.activations),
             drift=profile.drift_from([each.profile for each in peers if each.profile]),

@@ -3,12 +3,23 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
 # torch's notes on "Extending torch" document this class under this path. A TorchFunctionMode would not do: it misses
 # backward passes, and the operations within a function.
 from torch.utils._python_dispatch import TorchDispatchMode
 
 COMPILED_CHILD = "_orig_mod"  # The name under which torch.compile holds a module, as in the keys of saved weights.
 COMPILED_FROM = "_torchdynamo_orig_callable"  # An attribute of a function that torch.compile returned.
+
+
+@torch.no_grad()
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """With one operation for each type, where a loop would launch a kernel for each tensor."""
+    for dtype in {each.dtype for each in sources}:
+        into, alike = ([each for each in tensors if each.dtype == dtype] for tensors in (targets, sources))
+        torch._foreach_copy_(into, alike)
 
 
 class _Dispatch:

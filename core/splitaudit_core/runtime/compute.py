@@ -11,19 +11,21 @@ import torch
 from torch import Tensor, nn
 
 from splitaudit_core.errors import InputError
+from splitaudit_core.runtime.devices import choose_device
 from splitaudit_core.runtime.winograd import WinogradMode
 from splitaudit_core.settings import ComputeSettings
 
 MAX_DEFAULT_THREADS = 16
 # Repeating a larger machine's result takes its number of threads, so a small one may run more than it has cores.
 THREADS_ON_ANY_MACHINE, MAX_THREADS_PER_CORE = 64, 4
+GPU_SHARE = 0.25
 CPU_INFO = Path("/proc/cpuinfo")
 ANY_LAYOUT = ("torch.nn.", "torchvision.", "timm.", "splitaudit_core.", "splitaudit_attacker.")
 
 
 class Compute:
-    def __init__(self, settings: ComputeSettings) -> None:
-        self.device = _choose_device(settings.device)
+    def __init__(self, settings: ComputeSettings, place: int = 0) -> None:
+        self.device = choose_device(settings.device, place)
         automatic = settings.precision == "auto"
         self.bfloat16 = settings.precision == "bfloat16" or (automatic and _has_bfloat16(self.device))
         self._winograd = automatic and self.device.type == "cpu"
@@ -34,6 +36,12 @@ class Compute:
 
     def fast_float32(self) -> AbstractContextManager[object]:
         return WinogradMode() if self._winograd else nullcontext()
+
+    def room(self, memory_gb: float) -> float:
+        """The bytes that an attack may store. Other parties may share its GPU."""
+        if self.device.type != "cuda":
+            return memory_gb * 1e9
+        return min(memory_gb * 1e9, GPU_SHARE * torch.cuda.get_device_properties(self.device).total_memory)
 
     def random_state(self) -> Tensor:
         return torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else torch.get_rng_state()
@@ -52,20 +60,28 @@ class Compute:
 
 
 @contextmanager
-def start_compute(settings: ComputeSettings, *, processes: int = 1, threads: int | None = None) -> Iterator[Compute]:
+def start_compute(
+    settings: ComputeSettings, *, place: int = 0, processes: int = 1, threads: int | None = None
+) -> Iterator[Compute]:
     """Take one of `processes` equal shares of the cores. torch's global state is restored afterwards."""
-    compute = Compute(settings)
+    compute = Compute(settings, place)
+    gpus = [compute.device] if compute.device.type == "cuda" else []
     backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
     precisions, earlier_threads = [backend.fp32_precision for backend in backends], torch.get_num_threads()
     budget = settings.threads or thread_budget()
     share = threads or max(1, budget // processes)
-    check_threads(share, "--threads" if threads else "compute.threads")
+    _check_threads(share, "--threads" if threads else "compute.threads")
     torch.set_num_threads(share)
     for backend in backends:
         backend.fp32_precision = "ieee"  # TF32 would hide leakage without saying so.
     deterministic, torch.backends.cudnn.deterministic = torch.backends.cudnn.deterministic, True
     try:
-        with torch.random.fork_rng([compute.device] if compute.device.type == "cuda" else []), torch.enable_grad():
+        # As the current device, so that no library makes a second context on the first GPU.
+        with (
+            torch.cuda.device(compute.device) if gpus else nullcontext(),
+            torch.random.fork_rng(gpus),
+            torch.enable_grad(),
+        ):
             yield compute
     finally:
         torch.set_num_threads(earlier_threads)
@@ -74,7 +90,13 @@ def start_compute(settings: ComputeSettings, *, processes: int = 1, threads: int
             backend.fp32_precision = precision
 
 
-def check_threads(threads: int | None, key: str = "compute.threads") -> None:
+def check_host(settings: ComputeSettings) -> None:
+    """Refuse, before any work, what parties on this host would refuse."""
+    choose_device(settings.device)
+    _check_threads(settings.threads, "compute.threads")
+
+
+def _check_threads(threads: int | None, key: str) -> None:
     """Too many are refused rather than capped, since their number changes a result's last digits."""
     cores = joblib.cpu_count()
     if threads and threads > (limit := max(THREADS_ON_ANY_MACHINE, MAX_THREADS_PER_CORE * cores)):
@@ -105,15 +127,6 @@ def _keep_recurrent_layers_from_cudnn(module: nn.Module) -> None:
 
 def _use_cudnn(enabled: bool, *_: object) -> None:
     torch.backends.cudnn.enabled = enabled
-
-
-def _choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(f"compute.device is {name}, but torch sees {torch.cuda.device_count()} CUDA devices")
-    return device
 
 
 def _has_bfloat16(device: torch.device) -> bool:

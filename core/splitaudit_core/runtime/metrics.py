@@ -14,16 +14,16 @@ PROGRESS_INTERVAL = 0.25
 
 
 class MetricsLogger:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, name: str = METRICS) -> None:
+        self._folder, self._path = folder, folder / name
         self._last_progress = 0.0
 
     def record(self, **metrics: float | str) -> None:
-        with writing(path := self._folder / METRICS), path.open("a", encoding="utf-8") as file:
+        with writing(self._path), self._path.open("a", encoding="utf-8") as file:
             print(json.dumps(metrics), file=file)
 
     def recorded(self) -> Iterator[dict[str, float | str]]:
-        for line in path.read_bytes().splitlines() if (path := self._folder / METRICS).exists() else ():
+        for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
             with suppress(ValueError):  # A full disk cuts a line short.
                 yield json.loads(line)
 

@@ -12,6 +12,7 @@ from splitaudit_attacker.malicious import record_failure
 from splitaudit_client.connection import Connection
 from splitaudit_core.errors import RunError
 from splitaudit_core.parties import AttackerParty, ClientParty
+from splitaudit_core.runtime.devices import client_processes
 from splitaudit_core.runtime.memory import release_freed_memory
 from splitaudit_core.settings import NetworkSettings
 from splitaudit_core.wire.credentials import trusted_certificate
@@ -34,7 +35,7 @@ def launch(run: RunFolder, plan: RunPlan) -> None:
             return supervisor.wait_for_server()
         if needs_clients:
             clients = plan.config.training.clients
-            for group in run.client_groups(clients, plan.config.compute.client_processes(clients)):
+            for group in run.client_groups(clients, client_processes(plan.config.compute, clients)):
                 if any(ClientParty.read(folder).takes_part for folder in group):
                     supervisor.start_clients(group, essential=plan.config.network.min_clients is None)
         # One at a time, so that each has the same threads, and so the same result, whatever else is in the list.

@@ -98,7 +98,7 @@ class Child:
         with self._log.open("rb") as log:
             log.seek(max(self._log_start, self._log.stat().st_size - MAX_LAST_WORDS))
             words = self._line.recv(MAX_LAST_WORDS, socket.MSG_PEEK) or log.read(MAX_LAST_WORDS)
-        lines = words.decode(errors="replace").splitlines()
+        lines = words.decode(errors="replace").strip().splitlines()
         return f"{self.name} failed: {lines[-1] if lines else f'exit status {status}'} (see {self._log})"
 
     def stop(self) -> None:

@@ -50,11 +50,13 @@ class Cluster(Machines):
         compute = plan.config.compute
         threads = compute.threads or min(thread_budget(), self._most_cpus)
         resources = {"num_cpus": min(threads, self._most_cpus), "num_gpus": self._gpus * (compute.device != "cpu")}
-        task = ray.remote(_execute_here).options(max_retries=RETRIES, **resources)
+        # A worker that has used a GPU keeps its context there, so it is not used again.
+        task = ray.remote(max_calls=1 if resources["num_gpus"] else 0)(_execute_here)
+        task = task.options(max_retries=RETRIES, **resources)
         try:
             files, error = ray.get(task.remote(_read(run.root), threads, code_digest()))
         except ray.exceptions.RayError as failure:
-            raise RunError(f"Ray could not finish {run.root}: {str(failure).strip().splitlines()[-1]}") from None
+            raise RunError(f"Ray could not finish {run.root}: {_reason(failure)}") from None
         for name in sorted(files, key=lambda name: name == run.results.name):  # The results say that all is there.
             write_bytes(run.root / name, files[name])
         if error:
@@ -85,6 +87,8 @@ def connected(address: str, gpus: float | None) -> Iterator[Cluster]:
 def _execute_here(files: Files, threads: int, wanted_code: str) -> tuple[Files, str | None]:
     if code_digest() != wanted_code:
         return {}, "a Ray worker has other code than this splitaudit: install the same version on every node"
+    if not ray.get_gpu_ids():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray leaves a task that asked for none free to take any.
     os.environ["OMP_NUM_THREADS"] = str(threads)
     torch.set_num_threads(threads)
     with tempfile.TemporaryDirectory(prefix="splitaudit-") as folder:
@@ -93,11 +97,16 @@ def _execute_here(files: Files, threads: int, wanted_code: str) -> tuple[Files, 
             write_bytes(run.root / name, content)
         try:
             plan = RunPlan.read(run.root)
-            (plan := plan.model_copy(update={"environment": environment(plan.config.compute)})).write(run.root)
+            (plan := plan.model_copy(update={"environment": environment()})).write(run.root)
             execute(run, plan, progress=False)
         except (InputError, RunError) as failure:
             error = str(failure).replace(folder, "{run}")
         return {name: content for name, content in _read(run.root).items() if content != files.get(name)}, error
+
+
+def _reason(failure: Exception) -> str:
+    """Without the worker's traceback. An error from CUDA has several lines, of which the first says most."""
+    return " ".join(str(getattr(failure, "cause", failure)).split())
 
 
 def _read(folder: Path) -> Files:

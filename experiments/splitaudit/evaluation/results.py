@@ -54,6 +54,7 @@ class AttackResult(Caveated):
     seconds: float | None = None
     fit_seconds: float | None = None
     memory_gb: float | None = None
+    gpu_memory_gb: float | None = None
     surrogate: str | None = None
     victim: str | None = None
     details: dict[str, int | float | str] = Field(default_factory=dict)  # The attack's own account of its run.
@@ -130,6 +131,7 @@ class Results(Shown, Caveated):
     cost: Cost | None = None
     guard: GuardResult | None
     absences: list[Absence]
+    devices: dict[str, list[str]] = Field(default_factory=dict)  # By party. One that was resumed may have several.
 
     @property
     def every_caveat(self) -> list[Caveat]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from splitaudit.evaluation.caveats import Caveat, failure
+from splitaudit.evaluation.caveats import Caveat, failure, some_of
 from splitaudit.evaluation.inversion import score_inversions
 from splitaudit.evaluation.predictions import Predictions, Predictor
 from splitaudit.evaluation.results import Absence, AttackResult, GuardResult, Results, VictimResult
@@ -21,6 +21,7 @@ from splitaudit_core.errors import InputError, RunError, memory_errors_as
 from splitaudit_core.models.weights.loading import load_weights
 from splitaudit_core.parties import SURROGATE
 from splitaudit_core.runtime.compute import Compute, start_compute
+from splitaudit_core.runtime.devices import describe, on_this_host
 from splitaudit_core.runtime.dropout import without_dropout
 from splitaudit_core.runtime.files import read_tensors, write_bytes
 from splitaudit_core.runtime.metrics import METRICS, MetricsLogger
@@ -31,12 +32,12 @@ DECOY_MARGIN = 0.02  # In fidelity.
 
 @memory_errors_as(RunError, "scoring")
 def score_run(run: RunFolder, plan: RunPlan) -> Results:
-    with start_compute(plan.config.compute) as compute:
+    with start_compute(on_this_host(plan.config.compute)) as compute:
         scorer = _Scorer(run, plan, compute)
         attacks = [scorer.attack(*each) for each in zip(plan.attacks, plan.config.attack, strict=True)]
         inversions = score_inversions(run, plan, scorer.test)
     scorer.predictions.write(run)
-    absences = _absences(run)
+    absences, devices = _absences(run), run.records.devices()
     results = Results(
         noun=plan.architecture.modality.noun,
         mode=plan.config.training.mode,
@@ -48,9 +49,11 @@ def score_run(run: RunFolder, plan: RunPlan) -> Results:
         defences=[defence.model_dump(mode="json") for defence in plan.config.defence],
         guard=_guard_result(run, plan),
         absences=absences,
+        devices=devices | {run.scorer.name: [describe(compute.device)]},
         caveats=[
             *plan.caveats,
             *scorer.victim.unlearned("the victim"),
+            *_left_on_cpu(devices),
             *(
                 Caveat(text=f"{each.session} went on without {each.client} for {len(each.epochs)} epochs", blocks=False)
                 for each in absences
@@ -179,6 +182,13 @@ def _absences(run: RunFolder) -> list[Absence]:
             for client in clients:
                 missed.setdefault((session, client), []).append(epoch + 1)
     return [Absence(client=client, session=session, epochs=epochs) for (session, client), epochs in missed.items()]
+
+
+def _left_on_cpu(devices: dict[str, list[str]]) -> list[Caveat]:
+    on_cpu = [party for party, used in devices.items() if "cpu" in used]
+    if not on_cpu or all(used == ["cpu"] for used in devices.values()):
+        return []
+    return [Caveat(text=f"part of the run had a GPU, but {some_of(on_cpu)} computed on the CPU", blocks=False)]
 
 
 def _gather_metrics(run: RunFolder) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from splitaudit.evaluation.caveats import some_of
 from splitaudit.evaluation.results import AttackResult, InversionResult, Results
 from splitaudit.reports.columns import column_sheets
 from splitaudit.reports.curves import attack_curves, training_curves
@@ -42,6 +43,7 @@ def run_page(results: Results, folder: Path) -> Page:
         notes=[
             *_defence_lines(results),
             *notes_of(results.every_caveat),
+            *_device_lines(results),
             *(_details(attack) for attack in results.attacks if attack.details),
         ],
         warnings=[caveat.text for caveat in results.every_caveat if caveat.blocks],
@@ -115,6 +117,15 @@ def _inversion_row(inversion: InversionResult) -> dict[str, Any]:
 def _details(attack: AttackResult) -> str:
     shown = (f"{key} {value:{'.3g' if isinstance(value, float) else ''}}" for key, value in attack.details.items())
     return f"{attack.id}: {', '.join(shown)}"
+
+
+def _device_lines(results: Results) -> Iterator[str]:
+    parties: dict[str, list[str]] = {}
+    for party, devices in results.devices.items():
+        for device in devices:
+            parties.setdefault("the CPU" if device == "cpu" else device, []).append(party)
+    for device, names in parties.items():
+        yield f"Computed on {device}: {'every party' if len(parties) == 1 else some_of(names)}."
 
 
 def _defence_lines(results: Results) -> Iterator[str]:

@@ -19,7 +19,8 @@ CALIBRATION_STEPS = 10
 
 
 def steps_per_epoch(config: Config, dataset: Dataset) -> int:
-    return max(1, len(dataset.train) // config.training.clients // config.training.batch_size)
+    training = config.training
+    return training.steps_per_epoch or max(1, len(dataset.train) // training.clients // training.batch_size)
 
 
 class HonestClients:

@@ -15,6 +15,7 @@ from splitaudit_core.models.copies import trial
 from splitaudit_core.models.cutting.program import logits_of
 from splitaudit_core.parties import ServerParty
 from splitaudit_core.runtime.compute import Compute, start_compute
+from splitaudit_core.runtime.devices import on_this_host
 from splitaudit_core.settings import ComputeSettings
 
 CALL_SECONDS = 0.004  # Python's part in a step over gRPC.
@@ -60,7 +61,7 @@ def training_load(steps: float, rows: int, macs: float) -> Load:
 
 def measured_pace(model: nn.Module, example: Tensor, settings: ComputeSettings) -> Pace:
     """Models differ severalfold in the time of a multiply-add, so this one is timed, on few rows and on more."""
-    with start_compute(settings) as compute:
+    with start_compute(on_this_host(settings)) as compute:
         layer = compute.place(nn.Conv2d(TIMED_SHAPE[1], TIMED_SHAPE[1], 3, padding=1))
         dense = _timed(layer, torch.rand(TIMED_SHAPE, device=compute.device, requires_grad=True), compute)
         dense /= math.prod(TIMED_SHAPE) * layer.weight[0].numel()
@@ -100,7 +101,7 @@ def _macs(module: nn.Module, inputs: Tensor) -> float:
 def training_seconds(run: RunFolder) -> float:
     """For the honest training of a prepared folder."""
     party = ServerParty.read(run.server)
-    compute = Compute(party.compute)
+    compute = Compute(on_this_host(party.compute))
     model = build_split(party.architecture, run.server, compute).whole.eval()
     example = party.architecture.modality.example().to(compute.device)
     epochs = party.training.epochs * len(party.training.stages(pretrained=party.pretrained))

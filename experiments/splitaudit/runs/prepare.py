@@ -45,10 +45,8 @@ from splitaudit_core.parties import (
     Party,
     ServerParty,
 )
-from splitaudit_core.runtime.compute import Compute
 from splitaudit_core.runtime.files import Weights, write_bytes, write_tensors
 from splitaudit_core.runtime.seeds import derive_seed, without_sweep_suffix
-from splitaudit_core.settings import ComputeSettings
 from splitaudit_core.wire.credentials import CERTIFICATE, PRIVATE_KEY, token_digest
 
 PACKAGES = ("splitaudit", "torch", "grpcio", "flwr", "numpy")
@@ -104,7 +102,7 @@ class Preparation:
             if isinstance(each, DecoderInversion)
         }
         self._trials = {name: Preparation(trial, self._inputs) for name, trial in cost_trials(config).items()}
-        self._environment = environment(config.compute)
+        self._environment = environment()
         self._token_digests: dict[str, str] = {}
         _check_message_sizes(config, self._victim, self._dataset.shape)
 
@@ -265,8 +263,7 @@ def _check_message_sizes(config: Config, victim: Victim, input_shape: tuple[int,
             raise InputError(f"{what} takes {size / 2**20:.1f} MB, and network.max_message_mb is {limit}")
 
 
-def environment(compute: ComputeSettings) -> dict[str, str]:
-    device = Compute(compute).device
+def environment() -> dict[str, str]:
     processor = f"{joblib.cpu_count()} {platform.machine()} cores, {torch.backends.cpu.get_cpu_capability()}"
     return {
         **{package: version(package) for package in PACKAGES},
@@ -274,5 +271,4 @@ def environment(compute: ComputeSettings) -> dict[str, str]:
         "python": platform.python_version(),
         "system": platform.platform(),
         "processor": processor,
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
     }

@@ -41,7 +41,7 @@ def reopen_run(config: Config, out: Path, inputs: Inputs | None = None) -> RunPl
     if plan.environment.get("code", code_digest()) != code_digest():
         with lock_folder(out):
             run.records.reopen([each.id for each in plan.attacks], [each.id for each in plan.config.inversion])
-            (plan := plan.model_copy(update={"environment": environment(plan.config.compute)})).write(out)
+            (plan := plan.model_copy(update={"environment": environment()})).write(out)
     return plan
 
 

@@ -27,7 +27,7 @@ from splitaudit_attacker.attacks import Attack
 from splitaudit_core.errors import InputError, RunError
 from splitaudit_core.inversions import AnyInversion
 from splitaudit_core.parties import Manifest, lock_folder
-from splitaudit_core.runtime.compute import check_threads
+from splitaudit_core.runtime.compute import check_host
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class Sweep:
 
     def run(self, ray: str | None, gpus: float | None, *, progress: bool) -> list[CellResults]:
         for group in self.groups if ray is None else ():
-            check_threads(group.config.compute.threads)
+            check_host(group.config.compute)
         with machines_at(ray, gpus, progress=progress) as self._machines:
             self.claim_folder()
             with lock_folder(self._out):

@@ -31,6 +31,7 @@ from splitaudit_core.models.cutting.gradients import mark_frozen
 from splitaudit_core.models.cutting.halves import ADDED, DECOY
 from splitaudit_core.models.cutting.split import SplitModel, counted_layers, split
 from splitaudit_core.models.layout import pack_layout
+from splitaudit_core.models.named_devices import mark_named_devices
 from splitaudit_core.models.weights.loading import load_weights, read_weights, without_wrappers
 from splitaudit_core.runtime.files import Weights
 from splitaudit_core.runtime.seeds import drawing_from, generator_for
@@ -108,6 +109,7 @@ def build_network(config: Config, dataset: Dataset, *, trained: bool = False, co
         if counted_layers(own.network) < 2:
             split(own.network, config.model.server_layers)  # It says why there is no cut.
         weigh_weights(own.network, config, copies)
+        mark_named_devices(own.network, modality.example())
         classes = count_outputs(own.network, dataset, trained=trained)
         mark_frozen(own.network, modality.example())
         return Network(own.network, own, classes, modality, generator)

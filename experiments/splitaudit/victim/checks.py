@@ -17,7 +17,7 @@ from splitaudit_core.models.copies import trial
 from splitaudit_core.models.cutting.gradients import STOPS_GRADIENT, passes_gradient
 from splitaudit_core.models.cutting.program import logits_of
 from splitaudit_core.models.cutting.split import SplitModel
-from splitaudit_core.runtime.compute import Compute
+from splitaudit_core.runtime.devices import CPU, choose_device
 from splitaudit_core.runtime.memory import require_memory
 from splitaudit_core.runtime.seeds import generator_for
 
@@ -148,7 +148,7 @@ def weigh_activations(model: nn.Module, config: Config, dataset: Dataset) -> Non
         weights = {each.untyped_storage().data_ptr() for each in copy.parameters()}
     rows = min(config.training.batch_size, math.ceil(len(dataset.train) / config.training.clients))
     needed = sum(size for place, size in sizes.items() if place not in weights) * rows // len(inputs)
-    if Compute(config.compute).device.type == "cpu":
+    if "cuda" not in (device := config.compute.device) and choose_device(device) == CPU:
         require_memory(
             needed,
             f"the activations of a batch of {rows} {dataset.modality.noun}",

@@ -20,7 +20,7 @@ class Refusal(Exception):
 
 @dataclass(frozen=True)
 class Join:
-    pass
+    device: str
 
 
 @dataclass(frozen=True)

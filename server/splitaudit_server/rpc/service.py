@@ -23,6 +23,7 @@ from splitaudit_server.rpc.calls import Call, Fetch, Heartbeat, Join, Leave, Ref
 from splitaudit_server.rpc.validation import Validator
 
 MAX_OPEN_CALLS = 8  # For one client. A client needs two, and a connection that died unnoticed may hold some.
+MAX_DEVICE_NAME = 100
 SPARE_THREADS = 8
 HEALTH_THREADS = 2
 STOP_GRACE = 5.0
@@ -38,7 +39,7 @@ class Service:
         # Enough for every open call, so that no client keeps another waiting for a thread. They start when needed.
         self.threads = ThreadPoolExecutor(MAX_OPEN_CALLS * len(self._open_calls) + SPARE_THREADS)
         methods = {
-            "Join": self._method(pb.JoinRequest, lambda message: Join()),
+            "Join": self._method(pb.JoinRequest, lambda message: Join(message.device[:MAX_DEVICE_NAME])),
             "Fetch": self._method(pb.FetchRequest, lambda message: Fetch(message.epoch)),
             "Step": self._method(pb.StepRequest, validator.step),
             "Sync": self._method(pb.SyncRequest, validator.sync),

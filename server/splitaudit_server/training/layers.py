@@ -1,7 +1,13 @@
-"""The server-side layers: activations and labels in, the gradient out."""
+"""The server-side layers: activations and labels in, the gradient out.
 
+On a GPU the host waits twice in a step: to send the batch, and to fetch the gradient with all that is checked.
+"""
+
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
+from itertools import batched
 
 import torch
 from grpc import StatusCode
@@ -9,8 +15,10 @@ from torch import Tensor, nn
 
 from splitaudit_core.models.cutting.halves import DECOY
 from splitaudit_core.models.cutting.split import SplitModel
+from splitaudit_core.models.torch_internals import copy_each
 from splitaudit_core.optim.sgd import NamedSGD
 from splitaudit_core.runtime.compute import Compute, all_finite, peak
+from splitaudit_core.runtime.devices import CPU, moved
 from splitaudit_core.runtime.files import Weights
 from splitaudit_core.settings import TrainingSettings
 from splitaudit_core.tasks.base import Task
@@ -41,13 +49,11 @@ class ForwardPass:
         self, task: Task, labels: Tensor, weights: Sequence[Tensor] = ()
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """The loss, and its gradients for the activations and for `weights`."""
-        loss = task.losses(self.logits, labels.to(self.logits.device)).mean()
+        loss = task.losses(self.logits, labels).mean()
         gradient, *weight_gradients = torch.autograd.grad(
             loss, [self.activations, *weights], materialize_grads=True, retain_graph=not weights
         )
-        if not all_finite(loss, gradient):
-            raise too_large(OVERFLOW)
-        return loss, gradient.contiguous().cpu(), weight_gradients
+        return loss.detach(), gradient, weight_gradients
 
 
 class FrozenLayers:
@@ -55,29 +61,32 @@ class FrozenLayers:
 
     def __init__(self, module: nn.Module, task: Task, compute: Compute) -> None:
         self._module, self._task, self._compute = module.eval().requires_grad_(False), task, compute
-        self._latest: ForwardPass | None = None
+        self._latest: tuple[Tensor, ForwardPass] | None = None  # With the activations as they came.
 
     def gradient(self, step: Step, screen: Screen = lambda logits: None) -> Tensor:
-        forward = self._forward(step.activations)
-        gradient = forward.differentiate(self._task, step.labels)[1]
-        screen(forward.logits.detach())
+        forward, (labels,) = self._forward(step.activations, step.labels)
+        loss, gradient, _ = forward.differentiate(self._task, labels)
+        total, gradient, logits = moved([loss + _total([gradient]), gradient, forward.logits], CPU)
+        if not total.isfinite():
+            raise too_large(OVERFLOW)
+        screen(logits)
         return gradient
 
     def log_probabilities(self, activations: Tensor) -> Tensor:
-        if not all_finite(result := self._forward(activations).logits.detach().log_softmax(1)):
+        if not all_finite(result := self._forward(activations)[0].logits.detach().log_softmax(1).cpu()):
             raise too_large(OVERFLOW)
         return result
 
-    def _forward(self, activations: Tensor) -> ForwardPass:
-        """Many attacks send one batch with label after label, and those steps can share a forward pass."""
-        activations, latest = activations.to(self._compute.device), self._latest
-        if latest and latest.activations.dtype == activations.dtype and latest.activations.equal(activations):
-            return latest
+    def _forward(self, sent: Tensor, *others: Tensor) -> tuple[ForwardPass, list[Tensor]]:
+        """The pass, and `others` on its device. Steps that send one batch with label after label share a pass."""
+        if (latest := self._latest) and latest[0].dtype == sent.dtype and latest[0].equal(sent):
+            return latest[1], moved(others, self._compute.device)
         self._latest, earlier_state = None, self._compute.random_state()
+        activations, *placed = moved([sent, *others], self._compute.device)
         forward = ForwardPass(self._module, activations, self._compute.fast_float32)
         if self._compute.random_state().equal(earlier_state):  # Else a user's layer is random in eval mode too.
-            self._latest = forward
-        return forward
+            self._latest = sent, forward
+        return forward, placed
 
 
 class LearningLayers:
@@ -99,31 +108,53 @@ class LearningLayers:
 
         def learner(module: nn.Module, at_first: nn.Module) -> _Learner:
             limit = gradient_limit(list(at_first.parameters()), rate)
-            return _Learner(module, task, compute.device, arithmetic, NamedSGD(module, settings), limit)
+            return _Learner(module, task, arithmetic, NamedSGD(module, settings), limit)
 
-        self._real = learner(model.server, first.server)
+        vars(model.server)[DECOY] = None  # Only a thief mixes the two, and reading the share would be a third wait.
+        self._device, self._real = compute.device, learner(model.server, first.server)
         self._decoy = learner(model.decoy, first.decoy) if model.decoy and first.decoy else None
-        learners = {"": self._real, f"{DECOY}.": self._decoy}
-        self._optimisers = {prefix: each.optimiser for prefix, each in learners.items() if each}
+        self._learners = {prefix: each for prefix, each in (("", self._real), (f"{DECOY}.", self._decoy)) if each}
         self.losses: list[float] = []  # Of the real layers.
         self.silent = False  # The decoy has served its epochs. It is kept as it was, and every answer is zero.
 
     def gradient(self, step: Step, screen: Screen) -> Tensor:
-        """The weights move at the next `update`."""
+        """The weights move at the next `update`. A step that is refused changes nothing."""
         if peak(step.activations) > MAX_ACTIVATION:
             raise too_large(f"activations over {MAX_ACTIVATION:g} could overflow the server's layers")
-        if not self._decoy:
-            loss, gradient = self._real.learn(step, screen)
-            self.losses.append(loss)
-            return gradient
-        if self.silent:
-            screen(self._decoy.logits(step))
-            gradient = torch.zeros_like(step.activations)
+        for learner in self._learners.values():
+            learner.save_buffers()
+        answering = self._decoy or self._real
+        try:
+            trials = self._trials(*moved([step.activations, step.labels], self._device))
+            if not answering.accepts(trials[answering]):
+                raise too_large(OVERFLOW)
+            screen(trials[answering].logits)
+        except Refusal:
+            for learner in self._learners.values():
+                learner.restore_buffers()
+            raise
+        if self._decoy and not self.silent:
+            self._decoy.optimiser.add(trials[self._decoy].weight_gradients)
+        # Behind a decoy, even a refusal would say something of the real weights.
+        if (real := trials.get(self._real)) and self._real.accepts(real):
+            self._real.optimiser.add(real.weight_gradients)
+            self.losses.append(float(real.figures[0]))
         else:
-            gradient = self._decoy.learn(step, screen)[1]
-        with suppress(Refusal):  # Even a refusal would say something of the real weights.
-            self.losses.append(self._real.learn(step, lambda logits: None, answers=False)[0])
-        return gradient
+            self._real.restore_buffers()
+        return torch.zeros_like(step.activations) if self._decoy and self.silent else trials[answering].gradient
+
+    def _trials(self, activations: Tensor, labels: Tensor) -> dict["_Learner", "_Trial"]:
+        if not (decoy := self._decoy):
+            trials = {self._real: self._real.trial(activations, labels)}
+        else:
+            trials = {decoy: decoy.look(activations) if self.silent else decoy.trial(activations, labels)}
+            with suppress(Refusal):
+                trials[self._real] = self._real.trial(activations, labels, answers=False)
+        fetched = moved([part for each in trials.values() for part in (each.figures, each.logits, each.gradient)], CPU)
+        return {
+            learner: replace(each, figures=figures, logits=logits, gradient=gradient)
+            for (learner, each), (figures, logits, gradient) in zip(trials.items(), batched(fetched, 3), strict=True)
+        }
 
     def update(self, learning_rate: float, decoy_rate: float) -> None:
         self._real.optimiser.update(learning_rate)
@@ -131,47 +162,61 @@ class LearningLayers:
             self._decoy.optimiser.update(decoy_rate)
 
     def velocity(self) -> Weights:
-        optimisers = self._optimisers.items()
-        return {prefix + name: value for prefix, each in optimisers for name, value in each.velocity.items()}
+        learners = self._learners.items()
+        return {prefix + name: value for prefix, each in learners for name, value in each.optimiser.velocity.items()}
 
     def load_velocity(self, velocity: Weights) -> None:
-        for prefix, each in self._optimisers.items():
-            each.load({name: velocity[prefix + name] for name in each.velocity})
+        for prefix, each in self._learners.items():
+            each.optimiser.load({name: velocity[prefix + name] for name in each.optimiser.velocity})
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """A batch's pass through some layers, which have not yet learned from it."""
+
+    figures: Tensor  # The loss, the norm of the weights' gradients, and a sum that is finite if all else is.
+    logits: Tensor
+    gradient: Tensor  # Empty if it is no answer.
+    weight_gradients: Sequence[Tensor] = ()
 
 
 class _Learner:
     def __init__(
-        self,
-        module: nn.Module,
-        task: Task,
-        device: torch.device,
-        arithmetic: Arithmetic,
-        optimiser: NamedSGD,
-        limit: float,
+        self, module: nn.Module, task: Task, arithmetic: Arithmetic, optimiser: NamedSGD, limit: float
     ) -> None:
-        self._module, self._task, self._device, self._arithmetic = module.train(), task, device, arithmetic
+        self._module, self._task, self._arithmetic = module.train(), task, arithmetic
         self.optimiser, self._limit = optimiser, limit
         # A mask may hold infinities from the start.
         self._buffers = [buffer for buffer in module.buffers() if all_finite(buffer)]
+        self._saved = [buffer.detach().clone() for buffer in self._buffers]
+
+    def save_buffers(self) -> None:
+        copy_each(self._saved, self._buffers)
+
+    def restore_buffers(self) -> None:
+        copy_each(self._buffers, self._saved)
 
     @torch.no_grad()
-    def logits(self, step: Step) -> Tensor:
+    def look(self, activations: Tensor) -> _Trial:
         """In eval mode, so that nothing changes."""
-        return ForwardPass(self._module.eval(), step.activations.to(self._device), self._arithmetic).logits
+        logits = ForwardPass(self._module.eval(), activations, self._arithmetic).logits
+        return _Trial(logits.new_zeros(3), logits, activations[:0])
 
-    def learn(self, step: Step, screen: Screen, *, answers: bool = True) -> tuple[float, Tensor]:
-        """The loss and its gradient. A step that is refused changes nothing."""
-        statistics = [buffer.clone() for buffer in self._buffers]
-        answers |= not self.optimiser.parameters  # A loss must have something to be differentiated for.
-        try:
-            forward = ForwardPass(self._module, step.activations.to(self._device), self._arithmetic, answers=answers)
-            loss, gradient, weight_gradients = forward.differentiate(self._task, step.labels, self.optimiser.parameters)
-            if not (nn.utils.get_total_norm(weight_gradients) <= self._limit and all_finite(*self._buffers)):
-                raise too_large(OVERFLOW)
-            screen(forward.logits.detach())
-        except Refusal:
-            for buffer, earlier in zip(self._buffers, statistics, strict=True):
-                buffer.copy_(earlier)
-            raise
-        self.optimiser.add(weight_gradients)
-        return loss.item(), gradient
+    def trial(self, activations: Tensor, labels: Tensor, *, answers: bool = True) -> _Trial:
+        # A loss must have something to be differentiated for.
+        forward = ForwardPass(
+            self._module, activations, self._arithmetic, answers=answers or not self.optimiser.parameters
+        )
+        loss, gradient, weight_gradients = forward.differentiate(self._task, labels, self.optimiser.parameters)
+        norm = nn.utils.get_total_norm(weight_gradients) if weight_gradients else torch.zeros_like(loss)
+        figures = torch.stack([loss, norm, _total([gradient, *self._buffers])])
+        return _Trial(figures, forward.logits, gradient if answers else gradient[:0], weight_gradients)
+
+    def accepts(self, trial: _Trial) -> bool:
+        loss, norm, total = trial.figures.tolist()
+        return math.isfinite(loss + total) and norm <= self._limit
+
+
+def _total(tensors: Sequence[Tensor]) -> Tensor:
+    """The sum of their magnitudes."""
+    return nn.utils.get_total_norm([each.detach().float() for each in tensors if each.is_floating_point()], 1)

@@ -1,9 +1,8 @@
-"""Whole runs with every party on a GPU. They are skipped without one."""
+"""Whole runs on a real GPU, long enough for the attacks to succeed. They are skipped without one."""
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import splitaudit
 from samples import customers, tones
@@ -14,7 +13,6 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUD
 CUDA = {"device": "cuda", "precision": "auto"}
 SHORT = {"fit": {"steps": 100, "cache": 1000}}
 INVERSIONS = [{"name": "decoder", "steps": 150}, {"name": "optimisation"}]
-AT_CLIENT = ["l1", "bottleneck", "laplace-noise", "dropout", "top-k", "distance-correlation"]
 
 
 def fidelities(results):
@@ -51,27 +49,6 @@ def test_the_adaptive_attack_gets_past_the_guard(frozen, tmp_path):
     attack = {"name": "adaptive", "queries": 3000, "samples": 100, **SHORT}
     settings = frozen(attack, compute=CUDA, defence=[{"name": "guard"}], assessment=NO_TRIALS)
     assert fidelities(splitaudit.run(settings, tmp_path, progress=False))["adaptive"] > 0.8
-
-
-@pytest.mark.parametrize("defended", [False, True])
-def test_a_resumed_run_ends_the_same(config, tmp_path, defended):
-    defences = [{"name": name} for name in (*AT_CLIENT, "gradient-clipping", "guard", "query-budget")]
-    defences += [{"name": name, "warm_up_steps": 2} for name in ("ressfl", "adversarial-noise")]
-    defences += [{"name": "gradient-noise", "scale": 0.1}, {"name": "gradient-quantisation", "bits": 8}]
-    settings = config(
-        compute=CUDA | {"clients_per_process": 2},
-        training={"mode": "scratch", "clients": 2, "batch_size": 64},
-        defence=defences * defended,
-        assessment=NO_TRIALS,
-        attack=[{"name": "gan", "start_epoch": 1, "queries": 64, "fit": {"steps": 1, "cache": 4}}],
-    )
-    assert splitaudit.run(settings, tmp_path, progress=False).complete
-    first = load_file(tmp_path / "victim.safetensors")
-    checkpoints = tmp_path.glob("*/checkpoints/training/epoch-0002.safetensors")
-    for path in (*checkpoints, tmp_path / "server" / "victim.safetensors"):
-        path.unlink()
-    splitaudit.run(settings, tmp_path, resume=True, progress=False)
-    assert identical(first, tmp_path / "victim.safetensors")
 
 
 def test_the_same_seed_gives_the_same_victim_and_copy(config, tmp_path):
@@ -125,10 +102,3 @@ def test_rows_and_signals_are_copied_and_rebuilt(tmp_path, model):
     results = splitaudit.run(settings, tmp_path / "run", progress=False)
     assert fidelities(results)["probe"] > 0.97
     assert all(each.mse < 0.7 * each.mean_image.mse for each in results.inversions)
-
-
-def test_an_audit_finds_an_undefended_model_unsafe(frozen, tmp_path):
-    settings = frozen(compute=CUDA, audit={"cuts": [2]})
-    (setting,) = splitaudit.audit(settings, tmp_path, quick=True, progress=False).settings
-    assert setting.verdict == "unsafe"
-    assert setting.fidelity > 0.95

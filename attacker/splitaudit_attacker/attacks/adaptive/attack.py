@@ -52,7 +52,8 @@ class Adaptive(Attack):
     def _fit_answers(self, bench: Workbench, settings: FitSettings) -> Findings:
         oracle = bench.oracle
         window = self.latest_steps * oracle.rows_per_step // oracle.batch_size if oracle.live else None
-        transcript, source = Transcript(self.memory_gb * 1e9, window), InputSource(bench, oracle.remaining, None)
+        transcript = Transcript(bench.compute.room(self.memory_gb), window)
+        source = InputSource(bench, oracle.remaining, None)
         details: dict[str, int | float | str] = {}
         if screening := bench.screening:
             margins = screening.margins_at(bench.honest.label_share - 1 / bench.architecture.classes)

@@ -78,8 +78,10 @@ class Probe(Attack):
 
     def _probe(self, bench: Workbench) -> Findings:
         server, classes = bench.surrogate.server, bench.architecture.classes
-        collector = Collector(bench, self.labels_among(classes), self.memory_gb * 1e9, self.synthesis_steps)
-        if not (self.exact and can_solve(bench, collector.shape, self.memory_gb * 1e9)):
+        collector = Collector(
+            bench, self.labels_among(classes), bench.compute.room(self.memory_gb), self.synthesis_steps
+        )
+        if not (self.exact and can_solve(bench, collector.shape, bench.compute.room(self.memory_gb))):
             return self._collect_and_fit(bench, collector, informed=self._start_head(bench, collector))
         answers = read_linear(bench, collector, self.fit_for(bench))
         if (error := answers.error(server)) < EXACT:
@@ -100,7 +102,7 @@ class Probe(Attack):
     def _start_head(self, bench: Workbench, collector: Collector) -> bool:
         """Shortlists would leave many classes unasked, so ask about the mean activation with every one."""
         server, classes = bench.surrogate.server, bench.architecture.classes
-        room = SWEEP_BYTES * classes * math.prod(collector.shape) < self.memory_gb * 1e9
+        room = SWEEP_BYTES * classes * math.prod(collector.shape) < bench.compute.room(self.memory_gb)
         if collector.every_class or bench.oracle.remaining < 2 * classes or not room:
             return False
         natural = collector.source.activations(collector.largest_batch)
@@ -135,7 +137,7 @@ class Probe(Attack):
 
     def _follow_learning_server(self, bench: Workbench) -> Findings:
         oracle, rows = bench.oracle, bench.oracle.batch_size
-        transcript = Transcript(self.memory_gb * 1e9, self.latest_steps * oracle.rows_per_step // rows)
+        transcript = Transcript(bench.compute.room(self.memory_gb), self.latest_steps * oracle.rows_per_step // rows)
         source = InputSource(bench, oracle.remaining, self.synthesis_steps)
         wanted = min(oracle.remaining, self.latest_steps * oracle.rows_per_step)
         for _ in bench.metrics.track("collecting gradients", oracle.remaining, rows):

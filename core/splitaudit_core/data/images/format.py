@@ -16,6 +16,7 @@ from splitaudit_core.data.images.similarity import mse, psnr, ssim
 from splitaudit_core.data.modality import OWN_STATISTICS, Modality, Statistics
 from splitaudit_core.data.stored import Stored, batches_of, require_room
 from splitaudit_core.errors import InputError
+from splitaudit_core.runtime.devices import CPU
 from splitaudit_core.settings import Augmentation, Level
 
 USUAL: dict[str, Statistics] = {
@@ -83,18 +84,18 @@ class ImageFormat(Modality):
     def from_standard(self, standard: Tensor) -> Tensor:
         return standard
 
-    def synthetic(self, rows: int, generator: torch.Generator) -> Tensor:
-        return random_shapes(rows, self.shape, generator)
+    def synthetic(self, rows: int, generator: torch.Generator, device: torch.device = CPU) -> Tensor:
+        return random_shapes(rows, self.shape, generator, device)
 
-    def realistic(self, rows: int, generator: torch.Generator) -> Tensor:
-        return random_scenes(rows, self.shape, generator)
+    def realistic(self, rows: int, generator: torch.Generator, device: torch.device = CPU) -> Tensor:
+        return random_scenes(rows, self.shape, generator, device)
 
     def varied(self, inputs: Tensor, data: Stored, generator: torch.Generator) -> Tensor:
-        painter, device = Painter(len(inputs), self.shape, generator), inputs.device
+        painter = Painter(len(inputs), self.shape, generator, inputs.device)
         others = self.prepare(data[torch.randint(len(data), (len(inputs),), generator=generator)])
         share = painter.reframe(painter.silhouette()).clamp(0, 1) * painter.uniform()
-        mixed = painter.reframe(inputs).lerp(painter.reframe(others), share.to(device))
-        return mixed * (0.15 * painter.normal()).exp().to(device) + 0.3 * painter.colour().to(device)
+        mixed = painter.reframe(inputs).lerp(painter.reframe(others), share)
+        return mixed * (0.15 * painter.normal()).exp() + 0.3 * painter.colour()
 
     def perturbed(self, inputs: Tensor, step: Tensor) -> Tensor:
         black, white = self.from_values(torch.tensor([0.0, 1.0], device=inputs.device).view(2, 1, 1, 1))

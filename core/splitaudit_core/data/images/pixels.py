@@ -28,14 +28,18 @@ def unit_range(pixels: Pixels) -> Tensor:
 
 
 def normalise(pixels: Pixels, image_format: "ImageFormat") -> Tensor:
-    mean, std = torch.tensor((image_format.mean, image_format.std), device=pixels.device)[..., None, None]
+    mean, std = _statistics(image_format.mean, image_format.std, pixels.device)
     return (unit_range(pixels) - mean) / std
 
 
 def denormalise(inputs: Tensor, image_format: "ImageFormat") -> Tensor:
     """Model inputs as pixels in [0, 1]."""
-    mean, std = torch.tensor((image_format.mean, image_format.std), device=inputs.device)[..., None, None]
+    mean, std = _statistics(image_format.mean, image_format.std, inputs.device)
     return (inputs * std + mean).clamp(0, 1)
+
+
+def _statistics(mean: tuple[float, ...], std: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor((mean, std))[..., None, None].to(device, non_blocking=True)
 
 
 def augment(pixels: Pixels, image_format: "ImageFormat", generator: torch.Generator) -> Tensor:
@@ -43,7 +47,7 @@ def augment(pixels: Pixels, image_format: "ImageFormat", generator: torch.Genera
     pixels = loaded(pixels)
     rows, channels, height, width = pixels.shape
     kinds = image_format.augment
-    draws = torch.rand(4, rows, 1, generator=generator).to(pixels.device)
+    draws = torch.rand(4, rows, 1, generator=generator).to(pixels.device, non_blocking=True)
     margin = min(height, width) // 8 if "crop" in kinds else 0
     top, left = (draws[:2] * (2 * margin + 1)).long()
     down, across = torch.arange(height, device=pixels.device), torch.arange(width, device=pixels.device)

@@ -15,8 +15,8 @@ CONTRAST = 1.3
 COLOUR_AXES = torch.tensor([[1.0, 1.0, 1.0], [0.45, 0.0, -0.55], [-0.12, 0.16, -0.08]])
 
 
-def random_scenes(count: int, shape: tuple[int, int, int], generator: torch.Generator) -> Tensor:
-    painter = Painter(count, shape, generator)
+def random_scenes(count: int, shape: tuple[int, int, int], generator: torch.Generator, device: torch.device) -> Tensor:
+    painter = Painter(count, shape, generator, device)
     figure = painter.warp(painter.patches()) + 0.5 * painter.uniform() * painter.clouds()
     ground = painter.colour() + 0.7 * painter.bands() + 0.5 * painter.uniform() * painter.clouds()
     ground = ground.lerp(figure.roll(1, 0), painter.uniform() ** 3)
@@ -24,26 +24,30 @@ def random_scenes(count: int, shape: tuple[int, int, int], generator: torch.Gene
 
 
 class Painter:
-    """Random layers for a batch of images."""
+    """Random layers for a batch of images. The host draws the numbers, so a seed gives one scene on any device."""
 
-    def __init__(self, count: int, shape: tuple[int, int, int], generator: torch.Generator) -> None:
-        self._count, self._generator = count, generator
+    def __init__(
+        self, count: int, shape: tuple[int, int, int], generator: torch.Generator, device: torch.device
+    ) -> None:
+        self._count, self._generator, self._device = count, generator, device
         self._channels, self._size = shape[0], shape[1:]
-        self._down, self._across = torch.linspace(-1, 1, shape[1])[:, None], torch.linspace(-1, 1, shape[2])
+        down, self._across = (torch.linspace(-1, 1, side, device=device) for side in self._size)
+        self._down, self._colour_axes = down[:, None], COLOUR_AXES.to(device)
         self._saturation = 1.5 * self.uniform()
 
     def uniform(self) -> Tensor:
-        return torch.rand(self._count, 1, 1, 1, generator=self._generator)
+        return torch.rand(self._count, 1, 1, 1, generator=self._generator).to(self._device, non_blocking=True)
 
     def normal(self, depth: int = 1, height: int = 1, width: int = 1) -> Tensor:
-        return torch.randn(self._count, depth, height, width, generator=self._generator)
+        draws = torch.randn(self._count, depth, height, width, generator=self._generator)
+        return draws.to(self._device, non_blocking=True)
 
     def colour(self, height: int = 1, width: int = 1, saturation: float = 1.0) -> Tensor:
         if self._channels != 3:
             return 0.7 * self.normal(self._channels, height, width)
         amounts = self.normal(3, height, width)
         amounts[:, 1:] *= saturation * self._saturation
-        return 0.7 * torch.einsum("nahw,ac->nchw", amounts, COLOUR_AXES)
+        return 0.7 * torch.einsum("nahw,ac->nchw", amounts, self._colour_axes)
 
     def bands(self) -> Tensor:
         """Smooth, and changing more from top to bottom than from side to side."""
@@ -52,7 +56,7 @@ class Painter:
     def clouds(self) -> Tensor:
         """Noise whose amplitude falls with frequency."""
         height, width = self._size
-        frequency = torch.hypot(torch.fft.fftfreq(height)[:, None], torch.fft.rfftfreq(width))
+        frequency = torch.hypot(torch.fft.fftfreq(height)[:, None], torch.fft.rfftfreq(width)).to(self._device)
         spectrum = torch.fft.rfft2(self.colour(height, width, saturation=0.5))
         noise = torch.fft.irfft2(
             spectrum / frequency.clamp(min=1 / max(self._size)) ** (1 + self.uniform()), self._size
@@ -87,7 +91,7 @@ class Painter:
 
     @staticmethod
     def resample(images: Tensor, across: Tensor, down: Tensor) -> Tensor:
-        grid = torch.stack([across[:, 0], down[:, 0]], dim=-1).to(images.device)
+        grid = torch.stack([across[:, 0], down[:, 0]], dim=-1)
         return F.grid_sample(images, grid, mode="bicubic", padding_mode="reflection", align_corners=True)
 
     def _blob(self, size: float, *, spread: float, tilt: Tensor | float, softness: Tensor | float = 1.0) -> Tensor:

@@ -8,13 +8,13 @@ from torch import Tensor
 ELLIPSES = 24
 
 
-def random_shapes(count: int, shape: tuple[int, int, int], generator: torch.Generator) -> Tensor:
+def random_shapes(count: int, shape: tuple[int, int, int], generator: torch.Generator, device: torch.device) -> Tensor:
     """Overlapping ellipses, large ones first, in colours that are mostly muted as in photographs. Returns uint8."""
     channels, height, width = shape
-    down, across = torch.linspace(0, 1, height)[:, None], torch.linspace(0, 1, width)
+    down, across = torch.linspace(0, 1, height, device=device)[:, None], torch.linspace(0, 1, width, device=device)
 
     def uniform(depth: int = 1) -> Tensor:
-        return torch.rand(count, depth, 1, 1, generator=generator)
+        return torch.rand(count, depth, 1, 1, generator=generator).to(device, non_blocking=True)
 
     tint, saturation = uniform(channels) - 0.5, 0.6 * uniform()
     brightness, contrast = 0.25 + 0.5 * uniform(), 0.4 + 0.7 * uniform()

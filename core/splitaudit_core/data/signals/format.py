@@ -12,6 +12,7 @@ from splitaudit_core.data.signals.layout import channels_first, in_layout
 from splitaudit_core.data.signals.synthesis import random_signals, shifted
 from splitaudit_core.data.standardised import AS_THEY_ARE, Standardised, measured
 from splitaudit_core.data.stored import Stored
+from splitaudit_core.runtime.devices import CPU
 from splitaudit_core.settings import Augmentation, Level
 
 SHIFT, JITTER = 1 / 8, 0.3
@@ -56,9 +57,10 @@ class SignalFormat(Standardised):
             return 1
         return super().spatial_axes(activation_shape)
 
-    def synthetic(self, rows: int, generator: torch.Generator) -> Tensor:
+    def synthetic(self, rows: int, generator: torch.Generator, device: torch.device = CPU) -> Tensor:
         centre, spread = torch.tensor((self.centre, self.spread))[..., None]
-        return in_layout(centre + spread * random_signals(rows, self.channels, self.length, generator), self.shape)
+        signals = centre + spread * random_signals(rows, self.channels, self.length, generator)
+        return in_layout(signals, self.shape).to(device)
 
     def varied(self, inputs: Tensor, data: Stored, generator: torch.Generator) -> Tensor:
         rows, device = len(inputs), inputs.device

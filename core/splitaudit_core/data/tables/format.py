@@ -19,6 +19,7 @@ from splitaudit_core.data.standardised import AS_THEY_ARE, Standardised, measure
 from splitaudit_core.data.stored import Stored
 from splitaudit_core.data.tables.columns import OTHER, Column
 from splitaudit_core.data.tables.synthesis import random_categories, random_numbers
+from splitaudit_core.runtime.devices import CPU
 from splitaudit_core.runtime.seeds import generator_for
 from splitaudit_core.settings import Level
 
@@ -86,14 +87,15 @@ class TableFormat(Standardised):
     def example(self) -> Tensor:
         return self.realistic(2, generator_for("example rows"))
 
-    def synthetic(self, rows: int, generator: torch.Generator) -> Tensor:
+    def synthetic(self, rows: int, generator: torch.Generator, device: torch.device = CPU) -> Tensor:
         data = torch.empty(rows, len(self.columns))
         centre, spread = torch.tensor((self.centre, self.spread))
         data[:, self._numbers] = centre + spread * random_numbers(rows, self.channels, generator)
         for place in self._categories:
             data[:, place] = random_categories(rows, len(self.columns[place].categories or ()), generator)
         may_lack = torch.tensor([column.missing for column in self.columns])
-        return data.masked_fill(may_lack & (torch.rand(data.shape, generator=generator) < SYNTHETIC_MISSING), torch.nan)
+        missing = may_lack & (torch.rand(data.shape, generator=generator) < SYNTHETIC_MISSING)
+        return data.masked_fill(missing, torch.nan).to(device)
 
     def varied(self, inputs: Tensor, data: Stored, generator: torch.Generator) -> Tensor:
         rows, device = len(inputs), inputs.device

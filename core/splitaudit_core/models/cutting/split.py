@@ -26,6 +26,7 @@ from splitaudit_core.models.cutting.halves import Half as Half
 from splitaudit_core.models.cutting.packing import Packing
 from splitaudit_core.models.cutting.tracing import programs
 from splitaudit_core.models.layers import children
+from splitaudit_core.models.named_devices import NAMES_DEVICES, follow_inputs
 from splitaudit_core.wire.named_tensors import CutFormat
 
 
@@ -103,6 +104,8 @@ def split(model: nn.Module, server_layers: int) -> SplitModel:
     client = ClientHalf(model, first)
     server = ServerHalf(model, last, taken=client.members)
     client.stops_gradient = STOPS_GRADIENT in vars(model)
+    for half in (client, server) if NAMES_DEVICES in vars(model) else ():
+        follow_inputs(half)
     if extras := cuts[-server_layers].extras:
         client.packing = server.packing = Packing(extras, server_layers)
     on_client = {id(tensor) for tensor in client.state_dict(keep_vars=True).values()}

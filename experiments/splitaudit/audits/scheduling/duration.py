@@ -74,7 +74,8 @@ class Loads:
 
     def training(self, config: Config, most_rows: float = math.inf) -> Load:
         cut, training = self._cut(config), config.training
-        rows = min(most_rows, config.plan.honest_epochs * len(self._inputs.dataset(config).train))
+        each_epoch = (training.steps_per_epoch or 0) * training.clients * training.batch_size
+        rows = min(most_rows, config.plan.honest_epochs * (each_epoch or len(self._inputs.dataset(config).train)))
         parties = Load(seconds=config.compute.client_processes(training.clients) * PARTY_SECONDS)
         steps = training_load(rows / training.batch_size, training.batch_size, cut.client_macs + cut.server_macs)
         return parties + steps + _sent(rows, cut)
