@@ -15,6 +15,9 @@ from splitaudit_attacker.synthesis.statistics import estimate_statistics
 from splitaudit_attacker.workbench import Workbench
 
 STATISTICS_ROWS = 1024
+PRIOR_ROWS = 6400
+LATEST_STEPS = 400
+RECENCY = 2
 PROBE_FIT = FitSettings(
     steps=400,
     max_effort=8e8,
@@ -47,7 +50,7 @@ class Transcript:
 
     def fit(self, bench: Workbench, settings: FitSettings) -> float:
         """Returns the relative error that is left in the gradients."""
-        server, errors = bench.surrogate.server, []
+        server, errors, rows = bench.surrogate.server, [], len(self)
         matcher = Matcher(public=bool(PublicStart.of(bench, server).body))
 
         def loss(module: nn.Module, activations: Tensor, labels: Tensor, gradient: Tensor) -> Tensor:
@@ -57,25 +60,32 @@ class Transcript:
                 own = defence.expected_answer(own)
             error = matcher.slope_error(own, gradient.float())
             errors.append(error.detach())
-            return error + imbalance(outputs) if bench.oracle.live else error
+            if not bench.oracle.live:
+                return error
+            # The prior is only roughly true, so it gives way as the answers grow more or cleaner.
+            return error + (PRIOR_ROWS / rows * error.detach()).clamp(max=1).square() * imbalance(outputs)
 
-        count = math.ceil(STATISTICS_ROWS * len(self._batches) / len(self))
+        count = math.ceil(STATISTICS_ROWS * len(self._batches) / rows)
         latest = torch.cat([activations for activations, _, _ in list(self._batches)[-count:]])
         prepare_server(bench, latest, settings)
         with twice_differentiable(server):
             if bench.oracle.live:
                 # These targets are so noisy that decay would outweigh them.
-                rows = bench.oracle.batch_size
-                settings = settings.model_copy(update={"dropout": False, "batch_size": rows, "weight_decay": 0.0})
-                fit(bench, server.train(), self._whole_batches(rows), loss, settings)
+                batch = bench.oracle.batch_size
+                settings = settings.model_copy(update={"dropout": False, "batch_size": batch, "weight_decay": 0.0})
+                fit(bench, server.train(), self._whole_batches(batch), loss, settings)
                 estimate_statistics(bench, latest, settings)
             else:
                 fit(bench, server.eval(), self._rows(), loss, settings)
         return float(torch.stack(errors[-20:]).mean().sqrt())
 
     def _whole_batches(self, rows: int) -> Examples:
-        """BatchNorm in training mode ties the rows of a batch together, so the surrogate must see the same batches."""
-        return Examples(len(self._batches) * rows, lambda numbers: self._batches[int(numbers[0]) // rows])
+        """BatchNorm in training mode ties the rows of a batch together, so the surrogate must see the same batches.
+
+        Recent ones say more of the final model, so half of the steps go to the last quarter.
+        """
+        batches, total = list(reversed(self._batches)), len(self._batches) * rows
+        return Examples(total, lambda numbers: batches[int(len(batches) * (int(numbers[0]) / total) ** RECENCY)])
 
     def _rows(self) -> Examples:
         rows = [row for batch in self._batches for row in zip(*batch, strict=True)]

@@ -9,6 +9,10 @@ from splitaudit.config.schema import Config
 from splitaudit.runs.folder import RunFolder, RunPlan
 from splitaudit.runs.permissions import make_private
 from splitaudit.runs.prepare import Preparation, environment, prepare_run
+from splitaudit_attacker.attacks import Attack
+from splitaudit_attacker.attacks.adaptive.attack import Adaptive
+from splitaudit_attacker.attacks.gm import GradientMatching
+from splitaudit_attacker.attacks.probe.attack import Probe
 from splitaudit_core.defences import Defence
 from splitaudit_core.defences.guard import Guard
 from splitaudit_core.errors import InputError
@@ -17,7 +21,7 @@ from splitaudit_core.models.layout import other_python
 from splitaudit_core.parties import INITIAL_WEIGHTS, Party, ServerParty, lock_folder
 from splitaudit_core.runtime.files import read_tensors, write_bytes, write_json
 
-OLD_TOLERANCE = 5.0  # The guard's default in release 0.1.
+OLD_TOLERANCE, OLD_LATEST_STEPS = 5.0, 50  # Defaults of release 0.1.
 
 
 def reopen_run(config: Config, out: Path, inputs: Inputs | None = None) -> RunPlan:
@@ -26,7 +30,7 @@ def reopen_run(config: Config, out: Path, inputs: Inputs | None = None) -> RunPl
     if run.unfinished.exists() or not (out / RunPlan.file_name).exists():
         return prepare_run(config, out, inputs)
     plan = RunPlan.read(out)
-    preparation = Preparation(_with_earlier_defaults(config, plan.config), inputs)
+    preparation = Preparation(_with_earlier_defaults(config, plan), inputs)
     if changes := list(differences(_earlier_identity(run, plan, preparation), preparation.identity)):
         raise InputError(f"cannot resume {out} under a different config: {'; '.join(changes)}")
     make_private(out)
@@ -45,16 +49,30 @@ def reopen_run(config: Config, out: Path, inputs: Inputs | None = None) -> RunPl
     return plan
 
 
-def _with_earlier_defaults(config: Config, earlier: Config) -> Config:
-    """A run that began under the guard's earlier default goes on under it."""
-    if not any(isinstance(each, Guard) and each.tolerance == OLD_TOLERANCE for each in earlier.defence):
-        return config
+def _with_earlier_defaults(config: Config, plan: RunPlan) -> Config:
+    """A run that began under defaults that have since changed goes on under them."""
+    earlier = {each.id: each for each in plan.config.attack}
+    old_guard = any(isinstance(each, Guard) and each.tolerance == OLD_TOLERANCE for each in plan.config.defence)
 
-    def kept(defence: Defence) -> Defence:
-        unset = isinstance(defence, Guard) and "tolerance" not in defence.model_fields_set
+    def kept_defence(defence: Defence) -> Defence:
+        unset = old_guard and isinstance(defence, Guard) and "tolerance" not in defence.model_fields_set
         return defence.model_copy(update={"tolerance": OLD_TOLERANCE}) if unset else defence
 
-    return config.changed(defence=tuple(map(kept, config.defence)))
+    def kept_attack(attack: Attack) -> Attack:
+        then = earlier.get(attack.id)
+        if isinstance(attack, Probe | Adaptive) and "latest_steps" not in attack.model_fields_set:
+            old_window = getattr(then, "latest_steps", None) == OLD_LATEST_STEPS
+            return attack.model_copy(update={"latest_steps": OLD_LATEST_STEPS}) if old_window else attack
+        # `loss` came with gm's present fit.
+        if not (then and attack.name == "gm") or "loss" in plan.identity["attack"][attack.id]:
+            return attack
+        default = GradientMatching().fit
+        kept = {key: getattr(then.fit, key) for key, value in attack.fit if value == getattr(default, key)}
+        return attack.model_copy(update={"fit": attack.fit.model_copy(update=kept), "public_fit": then.public_fit})
+
+    return config.changed(
+        defence=tuple(map(kept_defence, config.defence)), attack=tuple(map(kept_attack, config.attack))
+    )
 
 
 def _check_minimum(run: RunFolder, plan: RunPlan, config: Config) -> None:

@@ -208,3 +208,10 @@ def test_the_baseline_does_not_depend_on_the_cut(frozen, tmp_path):
     for cut in (1, 3):
         attack_in_threads(frozen(entry("naive", fit={"steps": 10}), model={"server_layers": cut}), tmp_path / str(cut))
     assert identical(*(tmp_path / cut / "attacker-naive" / "surrogate.safetensors" for cut in "13"))
+
+
+def test_gm_keeps_what_its_memory_allows_and_says_so(frozen, tmp_path):
+    attack = {"name": "gm", "queries": 6000, "memory_gb": 0.004, "fit": {"steps": 2}}
+    result = attack_in_threads(frozen(attack), tmp_path / "run")["gm"]
+    assert result.queries == 3250
+    assert "had room for 325 of 600 inputs" in result.warnings[0]

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import splitaudit
-from splitaudit_attacker.attacks import gm
+from splitaudit_attacker.fitting.transcript import Transcript
 from splitaudit_attacker.oracles import over_grpc as oracle
 from support import PATIENCE, connect, identical, in_thread, run_in_threads, serve_in_thread, train_in_threads
 
@@ -61,11 +61,9 @@ def test_a_branch_continues_its_checkpoint_exactly(config, tmp_path):
 
 def test_colluders_take_a_turn_each_and_gm_keeps_the_latest_gradients(config, tmp_path, monkeypatch):
     answers, kept = [], []
-    query, collect = oracle.LiveOracle.query, gm.GradientMatching._collect
+    query, fit = oracle.LiveOracle.query, Transcript.fit
     monkeypatch.setattr(oracle.LiveOracle, "query", lambda *arguments: answers.append(query(*arguments)) or answers[-1])
-    monkeypatch.setattr(
-        gm.GradientMatching, "_collect", lambda *arguments: kept.append(collect(*arguments)) or kept[-1]
-    )
+    monkeypatch.setattr(Transcript, "fit", lambda *arguments: kept.extend(arguments[0]._batches) or fit(*arguments))
     attack = {"name": "gm", "attackers": 2, "start_epoch": 1, "latest_steps": 5, "fit": {"steps": 5}}
     results = run_in_threads(config(training={"mode": "scratch", "epochs": 3}, attack=[attack]), tmp_path / "run")
 
@@ -73,7 +71,7 @@ def test_colluders_take_a_turn_each_and_gm_keeps_the_latest_gradients(config, tm
     assert [(answer.epoch, answer.step) for answer in answers] == turns
     assert results.attacks[0].queries == len(turns) * BATCH
     latest = torch.stack([answer.gradient for answer in answers[-10:]]).bfloat16()
-    assert torch.equal(kept[0][1].flatten().sort().values, latest.flatten().sort().values)
+    assert torch.equal(torch.stack([gradient for _, _, gradient in kept]), latest)
 
 
 def test_spent_attackers_go_on_syncing(config, tmp_path):

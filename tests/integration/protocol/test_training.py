@@ -150,3 +150,16 @@ def test_a_diverged_victim_is_an_error(config, tmp_path):
     with pytest.raises(splitaudit.RunError, match="training diverged"):
         splitaudit.run(settings, tmp_path / "run", progress=False)
     assert not (tmp_path / "run" / "results.json").exists()
+
+
+def test_an_epoch_may_be_shorter_than_a_shard(config, tmp_path):
+    train_in_threads(config(training={"epochs": 3, "steps_per_epoch": 2}), tmp_path)
+    lines = (tmp_path / "server" / "metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["images"] for line in lines] == [2 * 3 * 32] * 3
+
+
+def test_a_model_that_names_a_device_runs_on_its_partys(config, tmp_path):
+    settings = config(model={"name": "NamesDevices", "server_layers": 2}, training={"clients": 1, "epochs": 4})
+    results = splitaudit.run(settings, tmp_path, progress=False)
+    assert results.victim.accuracy > 0.5
+    assert results.devices == {"server": ["cpu"], "client-0": ["cpu"], "scorer": ["cpu"]}

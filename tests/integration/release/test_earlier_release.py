@@ -211,3 +211,11 @@ def test_its_prepared_folder_works_with_parties_started_by_hand(defended):
 def test_its_examples_of_extending_work_unchanged(tmp_path):
     (page := tmp_path / "extending.md").write_bytes(from_history("show", f"{RELEASE}:docs/extending.md"))
     check_extending(page, tmp_path)
+
+
+def test_its_gm_resumes_under_the_fit_that_it_began_with(released, small, frozen, tmp_path):
+    settings = frozen({"name": "gm", "queries": 100, "fit": {"steps": 3}}, model={"name": small})
+    released(f"splitaudit.prepare({settings!r}, {str(tmp_path)!r})")
+    assert splitaudit.run(settings, tmp_path, resume=True, progress=False).complete
+    with pytest.raises(splitaudit.InputError, match=r"fit\.steps was 3 and is now 4"):
+        splitaudit.run(settings, tmp_path, resume=True, overrides=["attack.gm.fit.steps=4"])

@@ -11,7 +11,7 @@ from splitaudit_attacker.attacks.probe.linear import can_solve, read_linear
 from splitaudit_attacker.attacks.probe.readout import EXACT
 from splitaudit_attacker.fitting.loop import prepare_server
 from splitaudit_attacker.fitting.settings import FitSettings
-from splitaudit_attacker.fitting.transcript import PROBE_FIT, PUBLIC_PROBE_FIT, Transcript
+from splitaudit_attacker.fitting.transcript import LATEST_STEPS, PROBE_FIT, PUBLIC_PROBE_FIT, Transcript
 from splitaudit_attacker.synthesis.inputs import InputSource
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.modality import Modality
@@ -44,7 +44,7 @@ class Probe(Attack):
     jacobian_weight: Positive = 10.0
     temperature: Positive = 2.0
     synthesis_steps: Index | None = None
-    latest_steps: Count = 50
+    latest_steps: Count = LATEST_STEPS
     memory_gb: Positive = 4.0
     fit: FitSettings = PROBE_FIT
 

@@ -28,7 +28,7 @@ def test_scales_set_the_width_schedule_and_budgets():
         return config.model.width, config.training.epochs, craft.queries, craft.start_epoch, craft.fit.epochs
 
     assert scratch("paper") == (1, 200, 200_000, 160, 200)
-    assert scratch("cpu") == (0.25, 8, 20_000, 6, None)
+    assert scratch("cpu") == (0.25, 200, 20_000, 160, None)
     assert scratch("cpu", "attack.*.queries=50_000", "training.epochs=20") == (0.25, 20, 50_000, 16, None)
 
 
