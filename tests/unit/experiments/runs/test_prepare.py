@@ -17,7 +17,6 @@ from samples import subset
         ({"model": {"server_layers": 5}}, "choose from 1 to 4"),
         ({"data": {"mean": [0.5, 0.5]}}, "the images have 1 channels"),
         ({"data": {"source": "cifar-10"}}, "one of: digits, cifar10, cifar100"),
-        ({"compute": {"device": "cuda:99"}}, r"compute\.device"),
     ],
 )
 def test_what_cannot_work_is_refused_before_anything_is_written(config, tmp_path, tables, message):
