@@ -1,5 +1,6 @@
 """The curious server, in whole runs."""
 
+import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
@@ -66,3 +67,11 @@ def test_an_inversion_that_fails_has_no_figures(frozen, tmp_path):
     (run / "server" / "inversions" / "decoder" / "reconstructions.safetensors").unlink()
     results = splitaudit.score(run, progress=False)
     assert (results.complete, results.inversions[0].mse, results.sharpest) == (False, None, None)
+
+
+@pytest.mark.parametrize("epoch", [0, 1])
+def test_optimisation_keeps_the_contrast_that_batch_statistics_hide(config, tmp_path, epoch):
+    inversion = {"name": "optimisation", "epoch": epoch, "steps": 100, "images": 32}
+    settings = config(model={"server_layers": 4}, inversion=[inversion], assessment={"invert_training": False})
+    (found,) = run_in_threads(settings, tmp_path / "run").inversions
+    assert found.mse < found.mean_image.mse / 3
