@@ -11,6 +11,7 @@ from splitaudit_attacker.fitting.loop import Batch, Examples, fit, prepare_serve
 from splitaudit_attacker.fitting.matching import Matcher, imbalance, vjp
 from splitaudit_attacker.fitting.public_start import PublicStart
 from splitaudit_attacker.fitting.settings import FitSettings
+from splitaudit_attacker.fitting.survey import batch_norms
 from splitaudit_attacker.synthesis.statistics import estimate_statistics
 from splitaudit_attacker.workbench import Workbench
 
@@ -51,7 +52,7 @@ class Transcript:
     def fit(self, bench: Workbench, settings: FitSettings) -> float:
         """Returns the relative error that is left in the gradients."""
         server, errors, rows = bench.surrogate.server, [], len(self)
-        matcher = Matcher(public=bool(PublicStart.of(bench, server).body))
+        matcher, normalises = Matcher(public=bool(PublicStart.of(bench, server).body)), bool(batch_norms(server))
 
         def loss(module: nn.Module, activations: Tensor, labels: Tensor, gradient: Tensor) -> Tensor:
             outputs = matcher.log_probabilities(module, activations := activations.detach())
@@ -62,8 +63,10 @@ class Transcript:
             errors.append(error.detach())
             if not bench.oracle.live:
                 return error
-            # The prior is only roughly true, so it gives way as the answers grow more or cleaner.
-            return error + (PRIOR_ROWS / rows * error.detach()).clamp(max=1).square() * imbalance(outputs)
+            # The prior is only roughly true, so it gives way as the answers grow more or cleaner. But no answer shows
+            # BatchNorm's statistics for real data, and offsets that are far from it make a wrong guess worse.
+            weight = 1 if normalises else (PRIOR_ROWS / rows * error.detach()).clamp(max=1).square()
+            return error + weight * imbalance(outputs)
 
         count = math.ceil(STATISTICS_ROWS * len(self._batches) / rows)
         latest = torch.cat([activations for activations, _, _ in list(self._batches)[-count:]])
