@@ -155,7 +155,7 @@ def test_an_audit_finds_an_undefended_model_unsafe(frozen, tmp_path):
     settings = frozen(compute=CUDA, model={"server_layers": 1}, audit={"cuts": [1], "samples": 50})
     (setting,) = splitaudit.audit(settings, tmp_path, quick=True, progress=False).settings
     assert setting.verdict == "unsafe"
-    assert setting.fidelity > 0.95
+    assert min(setting.fidelity.values()) > 0.95
 
 
 @contextmanager
