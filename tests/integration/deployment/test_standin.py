@@ -12,7 +12,7 @@ import torch
 from support import ROOT
 
 BRANCHES = Path(__file__).with_name("test_cuda_branches.py")
-GROUPS = ("attacks_on_a_frozen", "attacks_on_a_learning", "defence", "own", "audit", "step")
+GROUPS = ("attacks_on_a_frozen", "attacks_on_a_learning", "defence", "ones_own", "an_audit", "step")
 STANDIN = {"PYTHONPATH": str(ROOT / "tests" / "standin")}
 TRIAL = "import torch; torch.nn.Linear(2, 2).cuda()(torch.rand(1, 2, device='cuda')).sum().backward()"
 
