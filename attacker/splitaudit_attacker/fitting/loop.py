@@ -42,7 +42,8 @@ def fit(bench: Workbench, module: nn.Module, examples: Examples, loss: Loss, set
     """Train `module` in place, in whichever mode the caller has put it."""
     batch_size = settings.batch_for(examples.rows)
     steps = settings.length(examples.rows, examples.images, sum(each.numel() for each in module.parameters()))
-    order = shuffled_rows(examples.rows, steps * batch_size, bench.generator).to(bench.compute.device)
+    order = shuffled_rows(examples.rows, steps * batch_size, bench.generator).view(steps, batch_size)
+    order = order.to(bench.compute.device)
     start, optimiser = PublicStart.of(bench, module), None
     head = [each for each in module.parameters() if each not in start.body]
     head_steps = round(settings.head_share * steps) if head and start.body else 0
@@ -57,7 +58,7 @@ def fit(bench: Workbench, module: nn.Module, examples: Examples, loss: Loss, set
             return loss(module, *batch)
 
     for step in bench.metrics.track(FITTING, steps):
-        batch = examples.batch(order[step * batch_size :][:batch_size])
+        batch = examples.batch(order[step])
         # After the first batch, which may have settled the scales.
         optimiser = optimiser or Optimiser(bench, module.requires_grad_(), settings, start)
         # A random head's gradients would spoil the public layers, so it is fitted first, with a schedule of its own.

@@ -1,6 +1,6 @@
 """What a reader must know beside a figure."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, computed_field, model_validator
@@ -45,8 +45,3 @@ def distinct(caveats: Iterable[Caveat]) -> list[Caveat]:
 
 def failure(title: str, error: object) -> Caveat:
     return Caveat(text=f"{title} failed, which is no sign of safety: {error}")
-
-
-def some_of(names: Sequence[str], most: int = 4) -> str:
-    shown = names if len(names) <= most else names[: most - 1]
-    return ", ".join(shown) + (f" and {len(names) - len(shown)} more" if len(shown) < len(names) else "")

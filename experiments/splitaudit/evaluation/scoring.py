@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from splitaudit.evaluation.caveats import Caveat, failure, some_of
+from splitaudit.evaluation.caveats import Caveat, failure
 from splitaudit.evaluation.inversion import score_inversions
 from splitaudit.evaluation.predictions import Predictions, Predictor
 from splitaudit.evaluation.results import Absence, AttackResult, GuardResult, Results, VictimResult
@@ -18,6 +18,7 @@ from splitaudit_attacker.malicious import attack_failure, attack_report
 from splitaudit_core.data.stored import LabelledSet
 from splitaudit_core.defences.base import screening_of
 from splitaudit_core.errors import InputError, RunError, memory_errors_as
+from splitaudit_core.models.weights.files import some
 from splitaudit_core.models.weights.loading import load_weights
 from splitaudit_core.parties import SURROGATE
 from splitaudit_core.runtime.compute import Compute, start_compute
@@ -188,7 +189,7 @@ def _left_on_cpu(devices: dict[str, list[str]]) -> list[Caveat]:
     on_cpu = [party for party, used in devices.items() if "cpu" in used]
     if not on_cpu or all(used == ["cpu"] for used in devices.values()):
         return []
-    return [Caveat(text=f"part of the run had a GPU, but {some_of(on_cpu)} computed on the CPU", blocks=False)]
+    return [Caveat(text=f"part of the run had a GPU, but {some(on_cpu)} computed on the CPU", blocks=False)]
 
 
 def _gather_metrics(run: RunFolder) -> None:

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from splitaudit.evaluation.caveats import some_of
 from splitaudit.evaluation.results import AttackResult, InversionResult, Results
 from splitaudit.reports.columns import column_sheets
 from splitaudit.reports.curves import attack_curves, training_curves
 from splitaudit.reports.page import BALANCED, PREDICTIONS_ON, Chart, Lines, Page, Sheet, notes_of
 from splitaudit.runs.folder import RunPlan
+from splitaudit_core.models.weights.files import some
 
 
 def run_page(results: Results, folder: Path) -> Page:
@@ -125,7 +125,7 @@ def _device_lines(results: Results) -> Iterator[str]:
         for device in devices:
             parties.setdefault("the CPU" if device == "cpu" else device, []).append(party)
     for device, names in parties.items():
-        yield f"Computed on {device}: {'every party' if len(parties) == 1 else some_of(names)}."
+        yield f"Computed on {device}: {'every party' if len(parties) == 1 else some(names)}."
 
 
 def _defence_lines(results: Results) -> Iterator[str]:

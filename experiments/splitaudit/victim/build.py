@@ -16,6 +16,7 @@ from splitaudit.victim.checks import (
     check_cut,
     copies_in_a_run,
     count_outputs,
+    passing_inputs,
     weigh_activations,
     weigh_weights,
 )
@@ -109,7 +110,8 @@ def build_network(config: Config, dataset: Dataset, *, trained: bool = False, co
         if counted_layers(own.network) < 2:
             split(own.network, config.model.server_layers)  # It says why there is no cut.
         weigh_weights(own.network, config, copies)
-        mark_named_devices(own.network, modality.example())
+        with passing_inputs(modality):
+            mark_named_devices(own.network, modality.example())
         classes = count_outputs(own.network, dataset, trained=trained)
         mark_frozen(own.network, modality.example())
         return Network(own.network, own, classes, modality, generator)

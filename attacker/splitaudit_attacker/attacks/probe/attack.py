@@ -78,10 +78,9 @@ class Probe(Attack):
 
     def _probe(self, bench: Workbench) -> Findings:
         server, classes = bench.surrogate.server, bench.architecture.classes
-        collector = Collector(
-            bench, self.labels_among(classes), bench.compute.room(self.memory_gb), self.synthesis_steps
-        )
-        if not (self.exact and can_solve(bench, collector.shape, bench.compute.room(self.memory_gb))):
+        memory = bench.compute.room(self.memory_gb)
+        collector = Collector(bench, self.labels_among(classes), memory, self.synthesis_steps)
+        if not (self.exact and can_solve(bench, collector.shape, memory)):
             return self._collect_and_fit(bench, collector, informed=self._start_head(bench, collector))
         answers = read_linear(bench, collector, self.fit_for(bench))
         if (error := answers.error(server)) < EXACT:
