@@ -120,7 +120,8 @@ def _run_to_the_end(attack: Attack, bench: Workbench) -> Findings:
     """An attack that the server cuts off is scored on the best use that we know of the answers that it had."""
     transcript, start = Transcript(SALVAGE_MEMORY, SALVAGE_STEPS if bench.oracle.live else None), None
     if bench.screening and not attack.mimics_clients:
-        bench.oracle.listener, start = transcript.add, snapshot(bench.surrogate.server.state_dict())
+        bench.oracle.listeners.append(transcript.add)
+        start = snapshot(bench.surrogate.server.state_dict())
     try:
         return attack.run(bench) or Findings()
     except CutOff:

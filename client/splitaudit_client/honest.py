@@ -22,7 +22,7 @@ from splitaudit_core.optim.sgd import NamedSGD
 from splitaudit_core.parties import TRAINING_DATA, ClientParty, lock_folder
 from splitaudit_core.runtime.checkpoints import Checkpoints
 from splitaudit_core.runtime.compute import Compute, start_compute
-from splitaudit_core.runtime.devices import describe
+from splitaudit_core.runtime.devices import client_processes, describe
 from splitaudit_core.runtime.metrics import MetricsLogger
 from splitaudit_core.runtime.seeds import drawing_from, generator_for
 from splitaudit_core.wire import splitaudit_pb2 as pb
@@ -44,7 +44,7 @@ def run_clients(folders: Sequence[Path], address: str, *, insecure: bool = False
     # In the server's order, since only a few have a call open at a time.
     enrolled = sorted(parties, key=lambda pair: pair[0].position)
     first = enrolled[0][0]
-    processes = first.compute.client_processes(first.training.clients)
+    processes = client_processes(first.compute, first.training.clients)
     with ExitStack() as stack:
         compute = stack.enter_context(
             start_compute(first.compute, place=1 + first.position, processes=processes, threads=threads)

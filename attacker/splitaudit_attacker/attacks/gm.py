@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from splitaudit_attacker.attacks.base import Attack, Findings, short_of_memory
+from splitaudit_attacker.attacks.probe.evidence import Evidence
 from splitaudit_attacker.fitting.derivatives import twice_differentiable
 from splitaudit_attacker.fitting.loop import Batch, Examples, Loss, fit, prepare_server
 from splitaudit_attacker.fitting.matching import Matcher, vjp
@@ -55,14 +56,9 @@ class GradientMatching(Attack):
 
     def _match_batches(self, bench: Workbench, count: int, wanted: int) -> int:
         """A learning server answers in training mode. Returns the number of inputs that were kept."""
-        oracle, classes, earlier = bench.oracle, bench.architecture.classes, bench.oracle.listener
+        oracle, classes = bench.oracle, bench.architecture.classes
         transcript = Transcript(bench.compute.room(self.memory_gb), wanted * classes // oracle.batch_size)
-
-        def listen(*answer: Tensor) -> None:
-            for listener in filter(None, (earlier, transcript.add)):
-                listener(*answer)
-
-        oracle.listener = listen
+        oracle.listeners.append(transcript.add)
         for _ in _sweeps(bench, count):
             pass
         oracle.finish()
@@ -73,7 +69,7 @@ class GradientMatching(Attack):
     def _match_rows(self, bench: Workbench, count: int, wanted: int) -> int:
         classes, server = bench.architecture.classes, bench.surrogate.server
         shape = bench.surrogate.activation_shape(bench.modality.shape)
-        room = int(bench.compute.room(self.memory_gb)) // (math.prod(shape) * (4 + 2 * classes))
+        room = int(bench.compute.room(self.memory_gb)) // Evidence.row_bytes(classes, shape)
         kept = min(wanted, max(room, bench.oracle.batch_size))
         with bench.compute.device:
             # Half the memory, at an error far below what the fit reaches.

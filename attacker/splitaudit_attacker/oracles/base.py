@@ -30,7 +30,9 @@ class GradientOracle(ABC):
 
     def __init__(self, client_model: nn.Module, compute: Compute) -> None:
         self.client_model = client_model.eval().requires_grad_(False)
-        self.listener: Callable[[Tensor, Tensor, Tensor], None] | None = None  # Gets activations, labels and gradient.
+        self.listeners: list[
+            Callable[[Tensor, Tensor, Tensor], None]
+        ] = []  # Each gets activations, labels and gradient.
         self._compute = compute
 
     @property
@@ -47,8 +49,8 @@ class GradientOracle(ABC):
         """Spend one query for each of at most `batch_size` rows. An answer that the server kept back is all zero."""
         self._require_budget(len(labels))
         answer = self._query(activations, labels)
-        if self.listener:
-            self.listener(activations.detach(), labels, answer.gradient)
+        for listener in self.listeners:
+            listener(activations.detach(), labels, answer.gradient)
         if self.share_cut_off == 1:
             raise CutOff
         return answer

@@ -11,6 +11,7 @@ from splitaudit_attacker.fitting.settings import FitSettings
 from splitaudit_attacker.fitting.survey import batch_norms, normalised_by_batch
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.models.layers import BatchNorm
+from splitaudit_core.models.moments import channel_moments, moment_gap
 from splitaudit_core.runtime.dropout import without_dropout
 
 STAND_INS = 512
@@ -67,10 +68,7 @@ def match_statistics(bench: Workbench, inputs: Tensor, steps: int) -> Tensor:
 
     def measure(layer: BatchNorm, arguments: tuple[Tensor]) -> None:
         assert layer.running_mean is not None and layer.running_var is not None
-        axes, recorded = [0, *range(2, arguments[0].dim())], layer.running_var + layer.eps
-        mean, square = arguments[0].mean(axes), arguments[0].square().mean(axes)
-        spread = (((square - mean.square()).clamp(min=0) + layer.eps) / recorded).sqrt()
-        gaps.append(((mean - layer.running_mean).square() / recorded + (spread - 1).square()).mean())
+        gaps.append(moment_gap(channel_moments(arguments[0]), (layer.running_var, layer.running_mean), layer.eps))
 
     standard = modality.to_standard(inputs).clone().requires_grad_()
     optimiser = torch.optim.Adam([standard], lr=SYNTHESIS_RATE, betas=(0.5, 0.9))

@@ -26,6 +26,7 @@ class Scale(Settings):
     offline: bool = False
     first_points: bool = False  # Each axis of a grid keeps only its first value.
     config: Tables
+    scratch: Tables = Field(default_factory=dict)
     entries: dict[str, dict[str, Tables]]
     most: dict[Literal["queries", "samples", "clients"], int] = Field(default_factory=dict)
 
@@ -63,8 +64,11 @@ class Preset:
         self._scale, self._data, self.overrides = SCALES[scale], data or {}, list(overrides)
         self._written = ConfigTables.read(FOLDER / f"{self.name}.toml", ())
         self.description = Description(**self._written.values.pop("preset"))
-        own = self.description.scales.get(scale, {})
-        values = copy_tables(_merged(_merged(self._scale.config, self._written.values), own))
+        values = copy_tables(_merged(self._scale.config, self._written.values))
+        for case in values["sweep"]["cases"].values():
+            if (values["training"] | case.get("training", {})).get("mode") == "scratch":
+                case["training"] = case.get("training", {}) | self._scale.scratch
+        values = copy_tables(_merged(values, self.description.scales.get(scale, {})))
         if self._scale.first_points:
             for table in (values["sweep"], *values["sweep"]["cases"].values()):
                 table["grid"] = {key: each[:1] for key, each in table.get("grid", {}).items()}

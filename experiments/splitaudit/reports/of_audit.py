@@ -11,7 +11,7 @@ from splitaudit.audits.verdict import QUICK
 from splitaudit.reports.audit_summary import summary
 from splitaudit.reports.columns import column_sheets
 from splitaudit.reports.cut_map import cut_maps
-from splitaudit.reports.of_sweep import sweep_page
+from splitaudit.reports.of_sweep import device_notes, sweep_page
 from splitaudit.reports.page import BALANCED, Chart, Lines, Page, Sheet, notes_of
 
 TERMS = {
@@ -52,6 +52,7 @@ def audit_page(results: AuditResults, folder: Path) -> Page:
     page.notes = [
         *(f"{each.name} {_explained(each)}" for each in settings),
         *notes_of(caveat for each in settings for caveat in each.caveats),
+        *device_notes(results.outcomes),
     ]
     page.warnings = _warnings(settings)
     page.charts = [_gain_by_cut(results), _by_cut(results), _by_queries(results), _trade_off(results)]

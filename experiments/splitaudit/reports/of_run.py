@@ -7,7 +7,7 @@ from typing import Any
 from splitaudit.evaluation.results import AttackResult, InversionResult, Results
 from splitaudit.reports.columns import column_sheets
 from splitaudit.reports.curves import attack_curves, training_curves
-from splitaudit.reports.page import BALANCED, PREDICTIONS_ON, Chart, Lines, Page, Sheet, notes_of
+from splitaudit.reports.page import BALANCED, PREDICTIONS_ON, Chart, Lines, Page, Sheet, device_name, notes_of
 from splitaudit.runs.folder import RunPlan
 from splitaudit_core.models.weights.files import some
 
@@ -123,7 +123,7 @@ def _device_lines(results: Results) -> Iterator[str]:
     parties: dict[str, list[str]] = {}
     for party, devices in results.devices.items():
         for device in devices:
-            parties.setdefault("the CPU" if device == "cpu" else device, []).append(party)
+            parties.setdefault(device_name(device), []).append(party)
     for device, names in parties.items():
         yield f"Computed on {device}: {'every party' if len(parties) == 1 else some(names)}."
 

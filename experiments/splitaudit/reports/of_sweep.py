@@ -8,8 +8,20 @@ from typing import Any
 
 from splitaudit.presets.reproduction import Reproduction
 from splitaudit.reports.curves import MAX_LINES, attack_curves, training_curves
-from splitaudit.reports.page import PAPER, PREDICTIONS_ON, Chart, Lines, Page, Sheet, heading, notes_of, scaled
+from splitaudit.reports.page import (
+    PAPER,
+    PREDICTIONS_ON,
+    Chart,
+    Lines,
+    Page,
+    Sheet,
+    device_name,
+    heading,
+    notes_of,
+    scaled,
+)
 from splitaudit.sweeps.grid import CASE, CUT, Point
+from splitaudit.sweeps.outcomes import Outcome
 from splitaudit.sweeps.summary import FIGURES, Row, SweepResults
 
 SHOWN = (
@@ -45,7 +57,7 @@ def sweep_page(results: SweepResults, folder: Path) -> Page:
         title=f"splitaudit sweep: {folder.absolute().name}",
         verdict=verdict or [f"All {len(outcomes)} results are in."],
         sheets=[_sheet(results.rows, [_shown(row, SHOWN) for row in results.rows])],
-        notes=notes_of(caveats),
+        notes=[*notes_of(caveats), *device_notes(outcomes)],
         warnings=list(dict.fromkeys([*(caveat.text for caveat in caveats if caveat.blocks), *unexplained])),
         charts=[
             *_charts(rows, "fidelity"),
@@ -64,7 +76,9 @@ def sweep_page(results: SweepResults, folder: Path) -> Page:
         exports=[
             Sheet("Summary", list(map(_exported, results.rows)), "summary.csv"),
             Sheet(
-                "Outcomes", [_flat(each.model_dump(exclude={"curves", "caveats"})) for each in outcomes], "outcomes.csv"
+                "Outcomes",
+                [_flat(each.model_dump(exclude={"curves", "caveats", "devices"})) for each in outcomes],
+                "outcomes.csv",
             ),
         ],
         config=results.config,
@@ -92,6 +106,11 @@ def reproduction_page(results: Reproduction, folder: Path) -> Page:
     ]
     page.exports.append(Sheet("Comparison", compared, "comparison.csv"))
     return page
+
+
+def device_notes(outcomes: Iterable[Outcome]) -> list[str]:
+    devices = sorted({device for each in outcomes for device in each.devices})
+    return [f"Computed on {', '.join(map(device_name, devices))}."] * bool(devices)
 
 
 def label(point: Point, *more: str, without: str = "") -> str:

@@ -138,6 +138,10 @@ class Page:
     config: dict[str, Any] = field(default_factory=dict)
 
 
+def device_name(device: str) -> str:
+    return "the CPU" if device == "cpu" else device
+
+
 def notes_of(caveats: Iterable[Caveat]) -> list[str]:
     """Those that cast no doubt on a figure."""
     return [f"Note: {caveat.text}." for caveat in distinct(caveats) if not caveat.blocks]

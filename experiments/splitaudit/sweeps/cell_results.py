@@ -47,6 +47,7 @@ class CellResults:
     run: RunFolder | None  # That of the inversions, or else any.
     false_alarms: list[Caveat]
     caveats: list[Caveat]  # Those that hold whatever the attack.
+    devices: list[str]  # Of its parties, and of those that trained its victim.
 
     @property
     def results(self) -> Results | None:
@@ -74,4 +75,5 @@ def gather(cell: Cell, config: Config, work: Work, ids: dict[str, str], caveats:
     trained = [Results.read(work.training.root)] if work.training else []
     alarms = distinct(alarm for results in (*trained, *used) for alarm in results.false_alarms)
     shared = [*caveats, *(caveat for part in (*used, work.cost) if part for caveat in part.caveats), *alarms]
-    return CellResults(cell, config, work, attacks, inversions, run, alarms, distinct(shared))
+    devices = {device for results in (*trained, *used) for party in results.devices.values() for device in party}
+    return CellResults(cell, config, work, attacks, inversions, run, alarms, distinct(shared), sorted(devices))

@@ -52,6 +52,7 @@ class Outcome(Caveated):
     curves: dict[str, dict[int, float]] = Field(default_factory=dict)
     test_images: int | None = None
     predictions: bool = False
+    devices: list[str] = Field(default_factory=list)
     run: str | None = None
     training: str | None = None  # The run that trained its victim.
     error: str | None = None
@@ -77,6 +78,7 @@ def _outcome(
         seed=found.config.seed,
         attack=name,
         predictions=found.config.server.predictions,
+        devices=found.devices,
         run=place(run),
         training=place(run and (work.training or run)),
         caveats=distinct([*found.caveats, *(caveat for part in parts for caveat in part.caveats)]),

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from splitaudit_core.defences.perturbations import Perturbation
 from splitaudit_core.inversions import OptimisedInversion
 from splitaudit_core.models.layers import BatchNorm, Dropout
+from splitaudit_core.models.moments import channel_moments, moment_gap
 from splitaudit_core.optim.schedules import rate_factor
 from splitaudit_server.inversion.replica import Replica
 
@@ -19,14 +20,14 @@ MOMENT_WEIGHT = 3.0
 def descend(settings: OptimisedInversion, replica: Replica, target: Tensor, generator: torch.Generator) -> Tensor:
     """One batch as a whole, since BatchNorm in training mode ties its rows together."""
     modality, (half, erases) = replica.architecture.modality, _without_randomness(replica.half)
-    mismatch, moment_gap = _mismatch(half, erases, replica, target), _moment_gap(half, replica, generator)
+    mismatch, gap = _mismatch(half, erases, replica, target), _first_layer_gap(half, replica, generator)
     start = modality.neutral_values()
     values = start + START_NOISE * torch.randn(len(target), *modality.shape, generator=generator)
     values = values.to(target.device).requires_grad_()
     optimiser = torch.optim.Adam([values], eps=1e-12)
     for step in replica.metrics.track(f"optimising inputs for {settings.id}", settings.steps):
         optimiser.param_groups[0]["lr"] = settings.learning_rate * rate_factor("one-cycle", step, settings.steps)
-        loss = mismatch(values) + MOMENT_WEIGHT * moment_gap() + settings.smoothness * modality.roughness(values)
+        loss = mismatch(values) + MOMENT_WEIGHT * gap() + settings.smoothness * modality.roughness(values)
         (values.grad,) = torch.autograd.grad(loss, values)
         optimiser.step()
         values.detach().copy_(modality.constrained(values.detach()))
@@ -50,7 +51,7 @@ def _mismatch(half: nn.Module, erases: bool, replica: Replica, target: Tensor) -
     return mismatch
 
 
-def _moment_gap(half: nn.Module, replica: Replica, generator: torch.Generator) -> Callable[[], Tensor | float]:
+def _first_layer_gap(half: nn.Module, replica: Replica, generator: torch.Generator) -> Callable[[], Tensor | float]:
     """How far the latest batch's moments at the first BatchNorm were from the usual ones.
 
     Normalising by the batch hides its brightness and contrast, and smoothing would then flatten it to grey.
@@ -61,7 +62,7 @@ def _moment_gap(half: nn.Module, replica: Replica, generator: torch.Generator) -
     latest: list[Tensor] = []
 
     def measure(_: nn.Module, arguments: tuple[Tensor]) -> None:
-        latest[:] = torch.var_mean(arguments[0], [0, *range(2, arguments[0].dim())], correction=0)
+        latest[:] = channel_moments(arguments[0])
 
     layer.register_forward_pre_hook(measure)
     if layer.running_var is not None and layer.running_mean is not None and layer.num_batches_tracked:
@@ -73,8 +74,7 @@ def _moment_gap(half: nn.Module, replica: Replica, generator: torch.Generator) -
     def gap() -> Tensor | float:
         if not latest:  # The forward pass does not use that layer.
             return 0.0
-        usual = variance + layer.eps
-        return ((latest[1] - mean).square() / usual + (((latest[0] + layer.eps) / usual).sqrt() - 1).square()).mean()
+        return moment_gap((latest[0], latest[1]), (variance, mean), layer.eps)
 
     return gap
 

@@ -110,7 +110,7 @@ class LearningLayers:
             limit = gradient_limit(list(at_first.parameters()), rate)
             return _Learner(module, task, arithmetic, NamedSGD(module, settings), limit)
 
-        vars(model.server)[DECOY] = None  # Only a thief mixes the two, and reading the share would be a third wait.
+        model.part_from_decoy()  # Only a thief mixes the two.
         self._device, self._real = compute.device, learner(model.server, first.server)
         self._decoy = learner(model.decoy, first.decoy) if model.decoy and first.decoy else None
         self._learners = {prefix: each for prefix, each in (("", self._real), (f"{DECOY}.", self._decoy)) if each}

@@ -49,6 +49,7 @@ def test_a_quick_audit_finds_an_unsafe_cut_and_reports_it(frozen, inputs, tmp_pa
     assert int(row["step_bytes"]) == 2 * 4 * 32 * 32 * 4 * 4
     report = (out / "report.html").read_text()
     assert report.count("data:image/png") >= 5
+    assert "Computed on the CPU." in report
     stolen, (images, labels) = splitaudit.load_surrogate(out, "audit-probe"), models.digits(inputs, "test")
     assert (stolen((images - images.mean()) / images.std()).argmax(1) == labels).float().mean() > 0.8
 

@@ -28,6 +28,7 @@ def test_cuts_share_one_victim_and_finished_work_is_skipped(config, tmp_path):
     assert len({row["victim_accuracy_mean"] for row in rows}) == 1
     assert sessions(out) == ["training"] * 2
     assert (out / "charts" / "fidelity-by-model.server_layers.png").read_bytes().startswith(b"\x89PNG")
+    assert "Computed on the CPU." in (out / "report.html").read_text()
     written = {path: path.stat().st_mtime_ns for path in out.rglob("surrogate.safetensors")}
     assert len(written) == 2, "Train-ME sends no queries, so its two budgets are one attack"
 

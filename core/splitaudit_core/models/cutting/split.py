@@ -77,6 +77,10 @@ class SplitModel:
         self.whole.add_module(DECOY, head := DecoyHead(layers, self.server.packing).to(self.device))
         vars(self.server)[DECOY] = head
 
+    def part_from_decoy(self) -> None:
+        """The server half then gives its own logits without reading the decoy's share, which a GPU would wait for."""
+        vars(self.server)[DECOY] = None
+
     def _set(self, half: Half, place: str, layers: dict[str, nn.Module]) -> None:
         half.add_module(place, sequence := nn.Sequential(OrderedDict(layers)).to(self.device))
         self.whole.add_module(place, sequence)
