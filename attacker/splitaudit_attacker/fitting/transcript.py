@@ -17,7 +17,6 @@ from splitaudit_attacker.workbench import Workbench
 
 STATISTICS_ROWS = 1024
 PRIOR_ROWS = 6400
-LATEST_STEPS = 400
 RECENCY = 2
 PROBE_FIT = FitSettings(
     steps=400,

@@ -10,18 +10,19 @@ from splitaudit.runs.folder import RunFolder, RunPlan
 from splitaudit.runs.permissions import make_private
 from splitaudit.runs.prepare import Preparation, environment, prepare_run
 from splitaudit_attacker.attacks import Attack
-from splitaudit_attacker.attacks.adaptive.attack import Adaptive
 from splitaudit_attacker.attacks.gm import GradientMatching
-from splitaudit_attacker.attacks.probe.attack import Probe
 from splitaudit_core.defences import Defence
-from splitaudit_core.defences.guard import Guard
 from splitaudit_core.errors import InputError
 from splitaudit_core.models.architecture import LAYOUT
 from splitaudit_core.models.layout import other_python
 from splitaudit_core.parties import INITIAL_WEIGHTS, Party, ServerParty, lock_folder
 from splitaudit_core.runtime.files import read_tensors, write_bytes, write_json
 
-OLD_TOLERANCE, OLD_LATEST_STEPS = 5.0, 50  # Defaults of release 0.1.
+EARLIER_DEFAULTS: dict[str, dict[str, tuple[float, ...]]] = {
+    "guard": {"tolerance": (5.0,)},
+    "probe": {"latest_steps": (50, 400)},
+    "adaptive": {"latest_steps": (50,)},
+}
 
 
 def reopen_run(config: Config, out: Path, inputs: Inputs | None = None) -> RunPlan:
@@ -52,26 +53,27 @@ def reopen_run(config: Config, out: Path, inputs: Inputs | None = None) -> RunPl
 def _with_earlier_defaults(config: Config, plan: RunPlan) -> Config:
     """A run that began under defaults that have since changed goes on under them."""
     earlier = {each.id: each for each in plan.config.attack}
-    old_guard = any(isinstance(each, Guard) and each.tolerance == OLD_TOLERANCE for each in plan.config.defence)
-
-    def kept_defence(defence: Defence) -> Defence:
-        unset = old_guard and isinstance(defence, Guard) and "tolerance" not in defence.model_fields_set
-        return defence.model_copy(update={"tolerance": OLD_TOLERANCE}) if unset else defence
+    defences = {each.name: each for each in plan.config.defence}
 
     def kept_attack(attack: Attack) -> Attack:
         then = earlier.get(attack.id)
-        if isinstance(attack, Probe | Adaptive) and "latest_steps" not in attack.model_fields_set:
-            old_window = getattr(then, "latest_steps", None) == OLD_LATEST_STEPS
-            return attack.model_copy(update={"latest_steps": OLD_LATEST_STEPS}) if old_window else attack
         # `loss` came with gm's present fit.
         if not (then and attack.name == "gm") or "loss" in plan.identity["attack"][attack.id]:
-            return attack
+            return _kept(attack, then)
         default = GradientMatching().fit
         kept = {key: getattr(then.fit, key) for key, value in attack.fit if value == getattr(default, key)}
         return attack.model_copy(update={"fit": attack.fit.model_copy(update=kept), "public_fit": then.public_fit})
 
     return config.changed(
-        defence=tuple(map(kept_defence, config.defence)), attack=tuple(map(kept_attack, config.attack))
+        defence=tuple(_kept(each, defences.get(each.name)) for each in config.defence),
+        attack=tuple(map(kept_attack, config.attack)),
+    )
+
+
+def _kept[Entry: (Attack, Defence)](entry: Entry, then: Entry | None) -> Entry:
+    unset = {key: old for key, old in EARLIER_DEFAULTS.get(entry.name, {}).items() if key not in entry.model_fields_set}
+    return entry.model_copy(
+        update={key: getattr(then, key) for key, old in unset.items() if getattr(then, key, None) in old}
     )
 
 

@@ -7,8 +7,9 @@ from safetensors.torch import save_file
 from torch.nn import functional as F
 
 import models
+from splitaudit_attacker.oracles.over_grpc import LiveOracle
 from splitaudit_server.training.layers import FrozenLayers
-from support import attack_in_threads, run_in_threads
+from support import NO_TRIALS, attack_in_threads, run_in_threads
 
 
 @pytest.mark.parametrize("cut", [1, 3])
@@ -85,3 +86,19 @@ def test_it_follows_a_server_that_learns_from_scratch(config, tmp_path):
     assert probe.fidelity > 0.8
     assert emgan.queries == 6 * 15 * 32
     assert emgan.fidelity > 0.6
+
+
+@pytest.mark.parametrize(("defences", "different"), [([], 5), ([{"name": "gradient-clipping"}], 30)])
+def test_it_repeats_one_batch_until_its_latest_steps_unless_the_server_is_defended(
+    config, tmp_path, monkeypatch, defences, different
+):
+    asked, query = [], LiveOracle.query
+    monkeypatch.setattr(LiveOracle, "query", lambda *arguments: asked.append(arguments[2]) or query(*arguments))
+    attack = {"name": "probe", "start_epoch": 0, "latest_steps": 5, "synthesis_steps": 0, "fit": {"steps": 2}}
+    settings = config(
+        training={"mode": "scratch", "epochs": 2}, attack=[attack], defence=defences, assessment=NO_TRIALS
+    )
+    (probe,) = run_in_threads(settings, tmp_path / "run").attacks
+    batches = [tuple(labels.tolist()) for labels in asked]
+    assert (len(batches), len(set(batches)), len(set(batches[-5:]))) == (30, different, 5)
+    assert probe.details["images"] == 5 * 32

@@ -9,7 +9,7 @@ from splitaudit_attacker.attacks.adaptive.fallback import fall_back
 from splitaudit_attacker.attacks.base import Attack, Findings, short_of_memory
 from splitaudit_attacker.attacks.probe.attack import Probe
 from splitaudit_attacker.fitting.settings import FitSettings
-from splitaudit_attacker.fitting.transcript import LATEST_STEPS, PROBE_FIT, PUBLIC_PROBE_FIT, Transcript
+from splitaudit_attacker.fitting.transcript import PROBE_FIT, PUBLIC_PROBE_FIT, Transcript
 from splitaudit_attacker.oracles.base import CutOff
 from splitaudit_attacker.synthesis.inputs import InputSource
 from splitaudit_attacker.workbench import Workbench
@@ -32,7 +32,7 @@ class Adaptive(Attack):
     public_defaults: ClassVar[dict[str, Any]] = PUBLIC_PROBE_FIT
 
     name: Literal["adaptive"] = "adaptive"
-    latest_steps: Count = LATEST_STEPS
+    latest_steps: Count = 400  # More than `probe` keeps, since noise takes many answers to average out.
     memory_gb: Positive = 4.0
     fit: FitSettings = ADAPTIVE_FIT
 

@@ -11,7 +11,7 @@ from splitaudit_attacker.attacks.probe.linear import can_solve, read_linear
 from splitaudit_attacker.attacks.probe.readout import EXACT
 from splitaudit_attacker.fitting.loop import prepare_server
 from splitaudit_attacker.fitting.settings import FitSettings
-from splitaudit_attacker.fitting.transcript import LATEST_STEPS, PROBE_FIT, PUBLIC_PROBE_FIT, Transcript
+from splitaudit_attacker.fitting.transcript import PROBE_FIT, PUBLIC_PROBE_FIT, Transcript
 from splitaudit_attacker.synthesis.inputs import InputSource
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.modality import Modality
@@ -44,7 +44,7 @@ class Probe(Attack):
     jacobian_weight: Positive = 10.0
     temperature: Positive = 2.0
     synthesis_steps: Index | None = None
-    latest_steps: Count = LATEST_STEPS
+    latest_steps: Count = 100
     memory_gb: Positive = 4.0
     fit: FitSettings = PROBE_FIT
 
@@ -137,10 +137,17 @@ class Probe(Attack):
     def _follow_learning_server(self, bench: Workbench) -> Findings:
         oracle, rows = bench.oracle, bench.oracle.batch_size
         transcript = Transcript(bench.compute.room(self.memory_gb), self.latest_steps * oracle.rows_per_step // rows)
-        source = InputSource(bench, oracle.remaining, self.synthesis_steps)
         wanted = min(oracle.remaining, self.latest_steps * oracle.rows_per_step)
+        # A defence may stop answering before the last steps, so then any turn may be one that counts.
+        fresh = oracle.remaining if any(each.on_server for each in bench.architecture.defences) else wanted
+        source = InputSource(bench, fresh, self.synthesis_steps)
+        inputs, labels = source.inputs(rows), bench.random_labels(rows)
         for _ in bench.metrics.track("collecting gradients", oracle.remaining, rows):
-            activations, labels = source.activations(rows), bench.random_labels(rows)
+            # New inputs with random labels teach the server to be unsure of all such inputs, which flattens the slopes
+            # that are to be copied. One batch that is repeated teaches it little else.
+            if oracle.remaining < fresh:
+                inputs, labels = source.inputs(rows), bench.random_labels(rows)
+            activations = source.encode(inputs)
             transcript.add(activations, labels, oracle.query(activations, labels).gradient)
         oracle.finish()
         residual = transcript.fit(bench, self.fit_for(bench)) if len(transcript) else 1.0
