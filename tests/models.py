@@ -46,6 +46,11 @@ def with_attention():
     return nn.Sequential(nn.Flatten(1, 2), nn.Linear(8, 8), attention, *head)
 
 
+def transformer():
+    attention = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    return nn.Sequential(nn.Flatten(1, 2), nn.Linear(8, 16), attention, nn.Flatten(), nn.Linear(128, 10))
+
+
 class Recurrent(nn.Module):
     """It reads an image row by row. cuDNN's kernel for that has no gradient in eval mode, and no second derivative."""
 

@@ -24,7 +24,7 @@ def fidelities(results):
 @pytest.mark.parametrize("names", [("probe", "craft", "gan", "gm"), ("train", "softtrain", "naive", "emgan")], ids=min)
 def test_every_attack_copies_the_victim(config, tmp_path, mode, names):
     attacks = [{"name": name, "queries": 3200} for name in names]
-    settings = config(compute=CUDA, training={"mode": mode, "epochs": 10}, attack=attacks)
+    settings = config(compute=CUDA, training={"mode": mode, "epochs": 20}, attack=attacks)
     results = splitaudit.run(settings, tmp_path, progress=False)
     assert results.victim.accuracy > 0.9
     assert min((found := fidelities(results)).values()) > 0.2, found
@@ -33,7 +33,8 @@ def test_every_attack_copies_the_victim(config, tmp_path, mode, names):
 
 def test_attacks_on_predictions_inversions_and_adversarial_examples(frozen, tmp_path):
     settings = frozen(
-        *({"name": name, "queries": 4000, **SHORT} for name in ("knockoff", "copycat", "dfme")),
+        *({"name": name, "samples": 300, **SHORT} for name in ("knockoff", "copycat")),
+        {"name": "dfme", "queries": 4000, **SHORT},
         compute=CUDA,
         server={"predictions": True},
         inversion=INVERSIONS,
@@ -46,7 +47,7 @@ def test_attacks_on_predictions_inversions_and_adversarial_examples(frozen, tmp_
 
 
 def test_the_adaptive_attack_gets_past_the_guard(frozen, tmp_path):
-    attack = {"name": "adaptive", "queries": 3000, "samples": 100, **SHORT}
+    attack = {"name": "adaptive", "queries": 10_000, "samples": 100}
     settings = frozen(attack, compute=CUDA, defence=[{"name": "guard"}], assessment=NO_TRIALS)
     assert fidelities(splitaudit.run(settings, tmp_path, progress=False))["adaptive"] > 0.8
 
@@ -66,7 +67,7 @@ def test_the_same_seed_gives_the_same_victim_and_copy(config, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model", "server_layers"), [("Recurrent", 2), ("Recurrent", 1), ("with_attention", 3), ("WithConstant", 2)]
+    ("model", "server_layers"), [("Recurrent", 2), ("Recurrent", 1), ("transformer", 2), ("WithConstant", 2)]
 )
 def test_a_model_of_ones_own_is_copied(config, tmp_path, model, server_layers):
     settings = config(
