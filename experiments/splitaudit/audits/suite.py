@@ -14,7 +14,7 @@ from splitaudit.config.loading import ConfigTables
 from splitaudit.config.schema import Config
 from splitaudit.runs.attackers import earliest_start, last_answered
 from splitaudit.runs.clients import steps_per_epoch
-from splitaudit.sweeps.grid import CASE, CUT, Cell, expand
+from splitaudit.sweeps.grid import CASE, CUT, Cell, Point, expand
 from splitaudit.victim.cuts import ModelCuts
 from splitaudit.victim.resolve import resolve_model
 from splitaudit_attacker.attacks import Attack
@@ -153,7 +153,7 @@ class Suite:
         pairs = zip(self._tables.values.get("defence", []), self._config.defence, strict=True)
         decoys = [entry for entry, defence in pairs if defence.has_decoy]
 
-        def add_attacks(cell: ConfigTables) -> None:
+        def add_attacks(cell: ConfigTables, _: Point) -> None:
             # A learning server would only train again for each point of the curve.
             frozen = cell.values.get("training", {}).get("mode", "frozen") == "frozen"
             roles = ("attack", "floor", "curve") if frozen else ("attack", "floor")

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from splitaudit.config.loading import LISTS, ConfigTables, copy_tables
-from splitaudit.sweeps.grid import Cell, expand, sweep_settings
+from splitaudit.sweeps.grid import Cell, Point, expand, sweep_settings
 from splitaudit_core.data.images.reading.named import NAMED
 from splitaudit_core.errors import InputError
 from splitaudit_core.settings import Settings
@@ -79,7 +79,7 @@ class Preset:
     def cells(self) -> list[Cell]:
         settings = sweep_settings(self.tables)
         axes = {axis for case in settings.chosen_cases().values() for axis in settings.axes(case)}
-        for key in (each.partition("=")[0].strip() for each in self.overrides):
+        for key in map(_key_of, self.overrides):
             if key == "seed":
                 raise InputError("--set seed: give a preset's seeds as a list, as in --set 'sweep.seeds=[1]'")
             if axis := next((axis for axis in axes if fnmatch(key, axis) or fnmatch(axis, key)), None):
@@ -104,32 +104,43 @@ class Preset:
                     for point, value in zip(settings.points(case, settings.cases[case]), values, strict=True):
                         yield point, attack, figure, value
 
-    def _adjust(self, tables: ConfigTables) -> None:
+    def _adjust(self, tables: ConfigTables, point: Point) -> None:
         values, most = tables.values, self._scale.most
-        for kind in LISTS:
-            defaults = self._scale.entries.get(kind, {})
-            values[kind] = [
-                _merged(_merged(defaults.get("*", {}), defaults.get(entry["name"], {})), entry)
-                for entry in values.get(kind, ())
-            ]
-        self._override_cell(tables)
+        self._override_cell(tables, point)
         training = values["training"]
         training["clients"] = min(training["clients"], most.get("clients", training["clients"]))
         for attack in values["attack"]:
-            if "queries" in most:
-                attack["queries"] = min(attack.get("queries", most["queries"]), most["queries"])
-            if "samples" in most and "samples" in attack:
-                attack["samples"] = min(attack["samples"], most["samples"])
+            attack |= {
+                key: min(attack[key], most[key]) for key in ("queries", "samples") if key in attack and key in most
+            }
             if attack.get("start_epoch", 0) >= training["epochs"]:
                 attack["start_epoch"] = attack["start_epoch"] * training["epochs"] // PAPER_EPOCHS
-        self._override_cell(tables)  # Again, so that no cap undoes it.
+        self._override_cell(tables, point)  # Again, so that no cap undoes it.
         for table, key in ((values["data"], "source"), *((each, "data") for each in values["attack"])):
             if key in table:
                 name = "digits" if self._scale.offline else table[key]
                 self.sources[name], table[key] = None, str(self._data.get(name, name))
 
-    def _override_cell(self, tables: ConfigTables) -> None:
-        tables.override(each for each in self.overrides if not each.lstrip().startswith("sweep."))
+    def _override_cell(self, tables: ConfigTables, point: Point) -> None:
+        """A whole table or list that the user replaces still gets the grid's values, and the scale's defaults."""
+        for kind in LISTS:
+            tables.values.setdefault(kind, [])
+        for override in (each for each in self.overrides if not each.lstrip().startswith("sweep.")):
+            tables.override([override])
+            for axis in (axis for axis in point if axis.startswith(f"{_key_of(override)}.")):
+                tables.set(axis, copy_tables(point[axis]))
+        for kind in LISTS:
+            defaults, entries = self._scale.entries.get(kind, {}), tables.values[kind]
+            if not (isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)):
+                raise InputError(f'--set {kind}: give a list of tables, as in {kind}=[{{name="NAME"}}]')
+            entries[:] = [
+                _merged(_merged(defaults.get("*", {}), defaults.get(str(entry.get("name")), {})), entry)
+                for entry in entries
+            ]
+
+
+def _key_of(override: str) -> str:
+    return override.partition("=")[0].strip()
 
 
 def _merged(under: Tables, over: Tables) -> Tables:

@@ -83,7 +83,7 @@ def sweep_settings(tables: ConfigTables) -> SweepSettings:
     return tables.validate(_SweepTable, {"sweep": tables.values.get("sweep", {})}).sweep
 
 
-def expand(tables: ConfigTables, adjust: Callable[[ConfigTables], None] | None = None) -> list[Cell]:
+def expand(tables: ConfigTables, adjust: Callable[[ConfigTables, Point], None] | None = None) -> list[Cell]:
     """`adjust` has the last word on each cell's tables."""
     settings, cells = sweep_settings(tables), []
     cases = settings.chosen_cases()
@@ -103,7 +103,7 @@ def expand(tables: ConfigTables, adjust: Callable[[ConfigTables], None] | None =
                 if key != CASE:
                     variant.set(key, copy_tables(value))
             if adjust:
-                adjust(variant)
+                adjust(variant, point)
             cells.append(Cell(point, variant.config(), settings.train_at, case.after))
     return cells
 

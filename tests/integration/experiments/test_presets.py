@@ -4,7 +4,7 @@ import json
 import pytest
 
 import splitaudit
-from splitaudit.presets.catalogue import preset_names
+from splitaudit.presets.catalogue import Preset, preset_names
 from support import command
 
 
@@ -44,3 +44,15 @@ def test_a_bad_request_is_refused_before_anything_runs(name, options, message, t
     with pytest.raises(splitaudit.InputError, match=message):
         splitaudit.reproduce(name, tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_attacks_that_replace_a_presets_own_keep_its_grid_and_scale():
+    def attacks(name, scale, given):
+        return [cell.config.attack[0] for cell in Preset(name, scale, [f"attack=[{given}]"]).cells()]
+
+    assert [each.queries for each in attacks("figure4", "cpu", '{name="gm"}')] == [1_000, 10_000] * 3
+    assert {each.recipe for each in attacks("table10", "paper", '{name="gm"}')} == {"paper"}
+    assert attacks("table10", "cpu", '{name="gm"}')[0].queries == 20_000
+    assert attacks("table10", "cpu", '{name="gm", queries=50_000}')[0].queries == 50_000
+    with pytest.raises(splitaudit.InputError, match="give a list of tables"):
+        attacks("table10", "cpu", '"gm"')
