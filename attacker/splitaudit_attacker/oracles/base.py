@@ -21,6 +21,9 @@ class Answer:
     step: int
 
 
+Listener = Callable[[Tensor, Tensor, Tensor], None]  # Gets activations, labels and gradient.
+
+
 class GradientOracle(ABC):
     """A metered source of gradients. An attack written against it runs unchanged in every mode."""
 
@@ -30,9 +33,7 @@ class GradientOracle(ABC):
 
     def __init__(self, client_model: nn.Module, compute: Compute) -> None:
         self.client_model = client_model.eval().requires_grad_(False)
-        self.listeners: list[
-            Callable[[Tensor, Tensor, Tensor], None]
-        ] = []  # Each gets activations, labels and gradient.
+        self.listeners: list[Listener] = []
         self._compute = compute
 
     @property
