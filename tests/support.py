@@ -63,8 +63,8 @@ def write_config(path, config):
     return path
 
 
-def command(*arguments, **options):
-    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
+def command(*arguments, timeout=600, **options):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options)
 
 
 @contextmanager

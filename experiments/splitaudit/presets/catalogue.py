@@ -69,6 +69,7 @@ class Preset:
             if (values["training"] | case.get("training", {})).get("mode") == "scratch":
                 case["training"] = case.get("training", {}) | self._scale.scratch
         values = copy_tables(_merged(values, self.description.scales.get(scale, {})))
+        self._most: dict[str, int] = {**self._scale.most, **values.pop("most", {})}
         if self._scale.first_points:
             for table in (values["sweep"], *values["sweep"]["cases"].values()):
                 table["grid"] = {key: each[:1] for key, each in table.get("grid", {}).items()}
@@ -105,38 +106,46 @@ class Preset:
                         yield point, attack, figure, value
 
     def _adjust(self, tables: ConfigTables, point: Point) -> None:
-        values, most = tables.values, self._scale.most
-        self._override_cell(tables, point)
-        training = values["training"]
-        training["clients"] = min(training["clients"], most.get("clients", training["clients"]))
-        for attack in values["attack"]:
-            attack |= {
-                key: min(attack[key], most[key]) for key in ("queries", "samples") if key in attack and key in most
-            }
-            if attack.get("start_epoch", 0) >= training["epochs"]:
-                attack["start_epoch"] = attack["start_epoch"] * training["epochs"] // PAPER_EPOCHS
-        self._override_cell(tables, point)  # Again, so that no cap undoes it.
-        for table, key in ((values["data"], "source"), *((each, "data") for each in values["attack"])):
+        for kind in LISTS:
+            tables.values.setdefault(kind, [])
+        self._shrink(tables.values)
+        self._override(tables, point)
+        self._fill_entries(tables.values)
+        for table, key in ((tables.values["data"], "source"), *((each, "data") for each in tables.values["attack"])):
             if key in table:
                 name = "digits" if self._scale.offline else table[key]
                 self.sources[name], table[key] = None, str(self._data.get(name, name))
 
-    def _override_cell(self, tables: ConfigTables, point: Point) -> None:
-        """A whole table or list that the user replaces still gets the grid's values, and the scale's defaults."""
-        for kind in LISTS:
-            tables.values.setdefault(kind, [])
+    def _shrink(self, values: Tables) -> None:
+        """Bring what the preset asks for within the scale. The user's own values come later, and are left alone."""
+        for table in (values["training"], *values["attack"]):
+            table |= {key: min(table[key], most) for key, most in self._most.items() if key in table}
+        final = ConfigTables(copy_tables(values), self.name, Path())
+        final.override(each for each in self.overrides if _key_of(each) in ("training", "training.epochs"))
+        match final.values["training"]:
+            case {"epochs": int(epochs)} if epochs > 0:
+                for attack in (each for each in values["attack"] if each.get("start_epoch", 0) >= epochs):
+                    attack["start_epoch"] = attack["start_epoch"] * epochs // PAPER_EPOCHS
+
+    def _override(self, tables: ConfigTables, point: Point) -> None:
+        """A whole table or list that the user replaces still gets the grid's values."""
         for override in (each for each in self.overrides if not each.lstrip().startswith("sweep.")):
             tables.override([override])
             for axis in (axis for axis in point if axis.startswith(f"{_key_of(override)}.")):
                 tables.set(axis, copy_tables(point[axis]))
+
+    def _fill_entries(self, values: Tables) -> None:
         for kind in LISTS:
-            defaults, entries = self._scale.entries.get(kind, {}), tables.values[kind]
+            defaults, entries = self._scale.entries.get(kind, {}), values[kind]
             if not (isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)):
                 raise InputError(f'--set {kind}: give a list of tables, as in {kind}=[{{name="NAME"}}]')
             entries[:] = [
                 _merged(_merged(defaults.get("*", {}), defaults.get(str(entry.get("name")), {})), entry)
                 for entry in entries
             ]
+        if "queries" in self._most:
+            for attack in values["attack"]:
+                attack.setdefault("queries", self._most["queries"])
 
 
 def _key_of(override: str) -> str:

@@ -12,6 +12,7 @@ import splitaudit
 from splitaudit.audits import controls
 from support import command, write_config
 
+WHOLE_AUDIT_SECONDS = 2400  # It only catches a hang. A pass waits for full decoders, which take minutes each.
 ANY_IMAGES = "audit.min_inversion_mse=0", "audit.max_inversion_ssim=1"
 SCRAMBLE = """
 import torch
@@ -27,7 +28,8 @@ class Scramble(Defence):
 
 def audited(file, out, *overrides, flags=("--check",)):
     """The command's exit status, its output, and the config's own setting as results.json has it."""
-    done = command("audit", file, "--out", out, *flags, *(word for each in overrides for word in ("--set", each)))
+    settings = (word for each in overrides for word in ("--set", each))
+    done = command("audit", file, "--out", out, *flags, *settings, timeout=WHOLE_AUDIT_SECONDS)
     assert done.returncode != 2, done.stderr
     results = json.loads((out / "results.json").read_text())
     own = None if results["own"] is None else results["settings"][results["own"]]

@@ -38,3 +38,11 @@ def test_the_list_gives_each_presets_data_and_cost(scale):
     assert {f"table{n}" for n in range(2, 11)} | {f"figure{n}" for n in (2, 4, 5, 6, 7, 8, 9)} < listed.keys()
     assert listed["table2"].data == (["digits"] if scale == "smoke" else ["cifar10", "cifar100"])
     assert listed["table5"].trainings == 1
+
+
+def test_an_early_start_in_figure_9_has_the_queries_to_go_on_to_the_end():
+    for config in (cell.config for cell in Preset("figure9", "cpu").cells()):
+        training = config.training
+        for attack in (each for each in config.attack if each.sends_queries):
+            turns = (training.epochs - attack.start_epoch) * training.steps_per_epoch * training.batch_size
+            assert turns <= attack.queries <= 40_000
