@@ -49,6 +49,7 @@ class Defence(Settings):
     on_server: ClassVar[bool] = False  # It changes what the server answers.
     has_decoy: ClassVar[bool] = False  # No answer depends on the server's real layers.
     per_client: ClassVar[bool] = False  # It limits each client on its own, so colluders get further than one.
+    may_stop_answering: ClassVar[bool] = False  # Whether a step is answered may depend on what came before.
 
     name: str
 
@@ -59,6 +60,7 @@ class Defence(Settings):
 
         cls.on_client |= overrides("input_layer", "layers", "layers_for", "penalty", "client_part")
         cls.has_decoy |= overrides("decoy_for")
+        cls.may_stop_answering |= cls.has_decoy or cls.per_client or overrides("server_part", "query_limit")
         cls.on_server |= cls.has_decoy or overrides("answer", "server_part", "query_limit")
 
     @property

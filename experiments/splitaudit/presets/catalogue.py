@@ -69,7 +69,7 @@ class Preset:
             if (values["training"] | case.get("training", {})).get("mode") == "scratch":
                 case["training"] = case.get("training", {}) | self._scale.scratch
         values = copy_tables(_merged(values, self.description.scales.get(scale, {})))
-        self._most: dict[str, int] = {**self._scale.most, **values.pop("most", {})}
+        self._most = self._scale.most | values.pop("most", {})
         if self._scale.first_points:
             for table in (values["sweep"], *values["sweep"]["cases"].values()):
                 table["grid"] = {key: each[:1] for key, each in table.get("grid", {}).items()}

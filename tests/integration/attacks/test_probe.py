@@ -88,15 +88,18 @@ def test_it_follows_a_server_that_learns_from_scratch(config, tmp_path):
     assert emgan.fidelity > 0.6
 
 
-@pytest.mark.parametrize(("defences", "different"), [([], 5), ([{"name": "gradient-clipping"}], 30)])
-def test_it_repeats_one_batch_until_its_latest_steps_unless_the_server_is_defended(
-    config, tmp_path, monkeypatch, defences, different
+@pytest.mark.parametrize(
+    ("name", "defence", "different"),
+    [("probe", "gradient-clipping", 5), ("adaptive", "gradient-noise", 5), ("probe", "query-budget", 30)],
+)
+def test_it_repeats_one_batch_until_its_latest_steps_unless_answers_may_stop(
+    config, tmp_path, monkeypatch, name, defence, different
 ):
     asked, query = [], LiveOracle.query
     monkeypatch.setattr(LiveOracle, "query", lambda *arguments: asked.append(arguments[2]) or query(*arguments))
-    attack = {"name": "probe", "start_epoch": 0, "latest_steps": 5, "synthesis_steps": 0, "fit": {"steps": 2}}
+    attack = {"name": name, "start_epoch": 0, "latest_steps": 5, "fit": {"steps": 2}}
     settings = config(
-        training={"mode": "scratch", "epochs": 2}, attack=[attack], defence=defences, assessment=NO_TRIALS
+        training={"mode": "scratch", "epochs": 2}, attack=[attack], defence=[{"name": defence}], assessment=NO_TRIALS
     )
     (probe,) = run_in_threads(settings, tmp_path / "run").attacks
     batches = [tuple(labels.tolist()) for labels in asked]

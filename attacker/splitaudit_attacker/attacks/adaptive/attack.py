@@ -7,6 +7,7 @@ from splitaudit_attacker.attacks.adaptive.beyond_decoy import aimed_at_decoy, im
 from splitaudit_attacker.attacks.adaptive.disguise import Disguise
 from splitaudit_attacker.attacks.adaptive.fallback import fall_back
 from splitaudit_attacker.attacks.base import Attack, Findings, short_of_memory
+from splitaudit_attacker.attacks.latest_steps import collect_latest
 from splitaudit_attacker.attacks.probe.attack import Probe
 from splitaudit_attacker.fitting.settings import FitSettings
 from splitaudit_attacker.fitting.transcript import PROBE_FIT, PUBLIC_PROBE_FIT, Transcript
@@ -53,12 +54,15 @@ class Adaptive(Attack):
         oracle = bench.oracle
         window = self.latest_steps * oracle.rows_per_step // oracle.batch_size if oracle.live else None
         transcript = Transcript(bench.compute.room(self.memory_gb), window)
-        source = InputSource(bench, oracle.remaining, None)
         details: dict[str, int | float | str] = {}
         if screening := bench.screening:
             margins = screening.margins_at(bench.honest.label_share - 1 / bench.architecture.classes)
-            details = _ask_in_disguise(bench, Disguise(bench, margins, source), transcript)
+            disguise = Disguise(bench, margins, InputSource(bench, oracle.remaining, None))
+            details = _ask_in_disguise(bench, disguise, transcript)
+        elif oracle.live:
+            collect_latest(bench, transcript, self.latest_steps)
         else:
+            source = InputSource(bench, oracle.remaining, None)
             for _ in bench.metrics.track("collecting gradients", oracle.remaining, oracle.batch_size):
                 rows = min(oracle.batch_size, oracle.remaining)
                 activations, labels = source.activations(rows), bench.random_labels(rows)

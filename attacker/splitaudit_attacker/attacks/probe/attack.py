@@ -4,6 +4,7 @@ import math
 from typing import Any, ClassVar, Literal, Self
 
 from splitaudit_attacker.attacks.base import Attack, Findings, short_of_memory
+from splitaudit_attacker.attacks.latest_steps import collect_latest
 from splitaudit_attacker.attacks.probe.collector import Collector
 from splitaudit_attacker.attacks.probe.head import find_head, shrink_branches, start_head
 from splitaudit_attacker.attacks.probe.learner import Learner
@@ -12,7 +13,6 @@ from splitaudit_attacker.attacks.probe.readout import EXACT
 from splitaudit_attacker.fitting.loop import prepare_server
 from splitaudit_attacker.fitting.settings import FitSettings
 from splitaudit_attacker.fitting.transcript import PROBE_FIT, PUBLIC_PROBE_FIT, Transcript
-from splitaudit_attacker.synthesis.inputs import InputSource
 from splitaudit_attacker.workbench import Workbench
 from splitaudit_core.data.modality import Modality
 from splitaudit_core.runtime.files import snapshot
@@ -138,17 +138,7 @@ class Probe(Attack):
         oracle, rows = bench.oracle, bench.oracle.batch_size
         transcript = Transcript(bench.compute.room(self.memory_gb), self.latest_steps * oracle.rows_per_step // rows)
         wanted = min(oracle.remaining, self.latest_steps * oracle.rows_per_step)
-        # A defence may stop answering before the last steps, so then any turn may be one that counts.
-        fresh = oracle.remaining if any(each.on_server for each in bench.architecture.defences) else wanted
-        source = InputSource(bench, fresh, self.synthesis_steps)
-        inputs, labels = source.inputs(rows), bench.random_labels(rows)
-        for _ in bench.metrics.track("collecting gradients", oracle.remaining, rows):
-            # New inputs with random labels teach the server to be unsure of all such inputs, which flattens the slopes
-            # that are to be copied. One batch that is repeated teaches it little else.
-            if oracle.remaining < fresh:
-                inputs, labels = source.inputs(rows), bench.random_labels(rows)
-            activations = source.encode(inputs)
-            transcript.add(activations, labels, oracle.query(activations, labels).gradient)
+        collect_latest(bench, transcript, self.latest_steps, self.synthesis_steps)
         oracle.finish()
         residual = transcript.fit(bench, self.fit_for(bench)) if len(transcript) else 1.0
         return Findings(
