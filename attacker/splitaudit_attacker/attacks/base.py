@@ -37,6 +37,7 @@ class Attack(Settings, ABC):
     takes_images: ClassVar[bool] = False  # The same, but they must be images.
     needs_continuous: ClassVar[bool] = False  # It follows gradients back to the inputs.
     mimics_clients: ClassVar[bool] = False  # Its batches are the size of theirs, even on a frozen server.
+    takes_every_turn: ClassVar[bool] = True  # On a learning server, until its budget is spent.
     paper_recipe: ClassVar[dict[str, Any]] = {}
     paper_fit: ClassVar[dict[str, Any]] = PAPER_FIT
     public_defaults: ClassVar[dict[str, Any]] = PUBLIC_FIT  # Laid over its `fit`, to give `public_fit`.

@@ -20,6 +20,7 @@ class Drift(Train):
 
     sends_queries: ClassVar[bool] = True
     needs_continuous: ClassVar[bool] = True
+    takes_every_turn: ClassVar[bool] = False
 
     name: Literal["drift"] = "drift"  # type: ignore[assignment]
     queries: Index = MAX_QUERIES

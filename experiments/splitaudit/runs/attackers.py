@@ -89,7 +89,7 @@ def enrol(attack: Attack, config: Config, inputs: Inputs, classes: int, steps_pe
         busy = math.ceil(reachable / (rows * attack.attackers))
         idle = epochs * steps_per_epoch - busy
         # An attack starts with an epoch, so part of the last is often left over.
-        idle = idle if idle >= min(busy, steps_per_epoch) else 0
+        idle = idle if attack.takes_every_turn and idle >= min(busy, steps_per_epoch) else 0
     if reachable < least:
         remedy = "raise its queries" if queries < least else "lower its start_epoch, or raise training.epochs"
         raise InputError(f"attack.{attack.id} needs at least {least} queries and would get {reachable}: {remedy}")

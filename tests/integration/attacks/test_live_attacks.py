@@ -88,3 +88,12 @@ def test_finetuning_without_weights_trains_first(config, tmp_path):
     train_in_threads(config(training={"mode": "finetune", "epochs": 1}), tmp_path / "run")
     lines = (tmp_path / "run" / "server" / "metrics.jsonl").read_text().splitlines()
     assert [json.loads(line)["session"] for line in lines] == ["training", "finetuning"]
+
+
+def test_drift_asks_once_an_epoch_and_is_not_said_to_run_out_of_queries(config, tmp_path):
+    attack = {"name": "drift", "queries": 4 * 32, "fit": {"steps": 2}}
+    results = run_in_threads(config(training={"mode": "scratch", "epochs": 4}, attack=[attack]), tmp_path / "run")
+    (drift,) = results.attacks
+    assert (drift.queries, list(drift.curves["change in gradient"])) == (4 * 32, [1, 2, 3])
+    assert drift.details["mean_change"] > 0.1
+    assert not [each for each in (*results.warnings, *drift.warnings) if "before training ends" in each]
