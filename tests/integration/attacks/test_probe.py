@@ -90,7 +90,12 @@ def test_it_follows_a_server_that_learns_from_scratch(config, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "defence", "different"),
-    [("probe", "gradient-clipping", 5), ("adaptive", "gradient-noise", 5), ("probe", "query-budget", 30)],
+    [
+        ("probe", None, 5),
+        ("probe", "gradient-clipping", 5),
+        ("adaptive", "gradient-noise", 5),
+        ("probe", "query-budget", 30),
+    ],
 )
 def test_it_repeats_one_batch_until_its_latest_steps_unless_answers_may_stop(
     config, tmp_path, monkeypatch, name, defence, different
@@ -98,8 +103,9 @@ def test_it_repeats_one_batch_until_its_latest_steps_unless_answers_may_stop(
     asked, query = [], LiveOracle.query
     monkeypatch.setattr(LiveOracle, "query", lambda *arguments: asked.append(arguments[2]) or query(*arguments))
     attack = {"name": name, "start_epoch": 0, "latest_steps": 5, "fit": {"steps": 2}}
+    defences = [{"name": defence}] if defence else []
     settings = config(
-        training={"mode": "scratch", "epochs": 2}, attack=[attack], defence=[{"name": defence}], assessment=NO_TRIALS
+        training={"mode": "scratch", "epochs": 2}, attack=[attack], defence=defences, assessment=NO_TRIALS
     )
     (probe,) = run_in_threads(settings, tmp_path / "run").attacks
     batches = [tuple(labels.tolist()) for labels in asked]
